@@ -1,0 +1,60 @@
+# Every target does its own set-up, in a local virtual environment.
+PYTHON ?= python3
+MXNET ?= cpu
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := setup.py pyproject.toml $(wildcard estimator/*.pyx estimator/*.pxi estimator/*.h)
+
+.PHONY: demo test lint bench sanitize kills install-check dist clean
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 -q $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/metrics.py --chart docs/metrics.png $(ARGS)
+	$(BIN)/python benchmarks/fit.py $(ARGS)
+	$(BIN)/python benchmarks/checkpoint.py $(ARGS)
+
+# The kernels' tests, on a copy of the package built with AddressSanitizer and UBSan.
+sanitize: $(VENV)/.dev
+	rm -rf build/sanitize && mkdir -p build/sanitize
+	cp -r estimator tests setup.py pyproject.toml README.md LICENSE build/sanitize
+	cd build/sanitize && rm -f estimator/*.so && \
+	  CFLAGS="-g -fsanitize=address,undefined -fsanitize=float-cast-overflow -fno-sanitize-recover=all" \
+	  $(abspath $(BIN))/python setup.py -q build_ext --inplace && \
+	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 \
+	  $(abspath $(BIN))/python -m pytest -q -s tests/metrics -k "not memory_is_flat" $(ARGS)
+
+kills: $(VENV)/.dev
+	KILLS=200 $(BIN)/python -m pytest -q -s --timeout 0 tests/checkpoints/test_kills.py -k random
+
+dist: $(VENV)/.dev
+	rm -rf dist && $(BIN)/python -m build
+
+# The example, run outside the checkout from a wheel, an sdist and a git URL.
+install-check: dist
+	tests/install_check.sh $(PYTHON)
+
+clean:
+	rm -rf .venv* build dist checkpoints *.egg-info estimator/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$(MXNET)]" scikit-learn
+	touch $@
+
+$(VENV)/.dev: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$(MXNET),dev]"
+	touch $@ $(VENV)/.demo

@@ -1,0 +1,72 @@
+"""`python -m estimator script.py args...` runs an unedited script on this package."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import runpy
+import sys
+import traceback
+
+import numpy as np
+
+from . import __version__, _metrics
+from ._compat import mx
+from ._install import install
+
+
+def _info() -> str:
+    features = sorted(feature.name for feature in mx.runtime.feature_list() if feature.enabled)
+    devices = [mx.cpu(), *(mx.gpu(index) for index in range(mx.context.num_gpus()))]
+    return "\n".join(
+        [
+            f"estimator {__version__}, Python {platform.python_version()}, numpy {np.__version__}",
+            f"MXNet {mx.__version__} at {os.path.dirname(mx.__file__)}",
+            f"built with: {', '.join(features)}",
+            f"devices: {', '.join(map(str, devices))}",
+            f"kernels: {_metrics.instruction_set()}",
+        ]
+    )
+
+
+def _run(script: str, arguments: list[str]) -> int:
+    install()
+    sys.argv = [script, *arguments]
+    if sys.path[0] == os.getcwd():  # put there by -m, where `python script.py` puts its folder
+        del sys.path[0]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        frames = list(traceback.walk_tb(error.__traceback__))
+        own = next((i for i, (f, _) in enumerate(frames) if f.f_code.co_filename == script), None)
+        trace = error.__traceback__
+        for _ in range(len(frames) if own is None else own):  # begin at the script, as Python does
+            trace = trace and trace.tb_next
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        return 1
+    return 0
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m estimator",
+        description="Run a script with mxnet.gluon.contrib.estimator replaced by this package.",
+        usage="%(prog)s script.py [args ...]\n       %(prog)s --info",
+    )
+    parser.add_argument("script", nargs="?", help="what follows it is passed on to it")
+    parser.add_argument("--info", action="store_true", help="show MXNet's build and the devices")
+    options = parser.parse_args(argv[:1])
+    if options.info:
+        print(_info())
+        return 0
+    if options.script is None:
+        parser.error("give the script to run")
+    if not os.path.exists(options.script):
+        parser.error(f"can't open {options.script!r}: there is no such file")
+    return _run(options.script, argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,174 @@
+"""Loads the weights and the optimizer of a checkpoint, once they are known to fit."""
+
+from __future__ import annotations
+
+import pickle
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from .. import _params_file, _trainer
+from .._compat import mx
+from .._shards import arrays_in
+from .store import PARAMS, STATES, Checkpoint, Damaged
+
+
+def describe(estimator: Any) -> dict[str, Any]:
+    """What a manifest must tell, for the optimizer's state to find its parameters again."""
+    return {
+        "optimizer": type(estimator.trainer.optimizer).__name__,
+        "parameters": list(_trainer.parameter_names(estimator).values()),
+    }
+
+
+class SavedModel:
+    """Making one reads and checks a checkpoint. Nothing changes until `apply`."""
+
+    def __init__(self, estimator: Any, checkpoint: Checkpoint, with_optimizer: bool = True) -> None:
+        self._estimator, self._checkpoint = estimator, checkpoint
+        self._params_path = checkpoint.files[PARAMS]
+        try:
+            self._entries = _params_file.contents(self._params_path)
+        except (OSError, ValueError) as error:
+            raise Damaged(f"{self._params_path.name} cannot be read: {error}") from None
+        # A net that saves in a way of its own loads in its own way too.
+        self._own_format = type(estimator.net).save_parameters is not mx.gluon.Block.save_parameters
+        if not self._own_format:
+            self._refuse("architecture", self._weight_differences())
+        self._indices: dict[int, int] | None = None
+        if with_optimizer:
+            self._states, self._optimizer = self._read_states()
+            self._indices = self._match_optimizer()
+
+    def apply(self) -> None:
+        net, trainer = self._estimator.net, self._estimator.trainer
+        if self._own_format:
+            net.load_parameters(str(self._params_path), ctx=self._estimator.context)
+        else:
+            parameters = _trainer.structural_names(net)
+            for name, value in _params_file.load(self._params_path, self._entries).items():
+                parameters[name]._load_init(value, None)
+        if self._indices is not None:
+            self._apply_optimizer(trainer, self._indices)
+
+    def _refuse(self, what: str, differences: list[str]) -> None:
+        if differences:
+            more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
+            raise ValueError(
+                f"The checkpoint {self._params_path.parent / self._checkpoint.name} is from "
+                f"another {what}: {'; '.join(differences[:5])}{more}. Nothing was loaded. "
+                "Build what it was saved from, or use another model_dir or model_prefix."
+            )
+
+    def _weight_differences(self) -> list[str]:
+        parameters, entries = _trainer.structural_names(self._estimator.net), self._entries
+        differences = [f"{name} is not in the file" for name in parameters if name not in entries]
+        for name, entry in entries.items():
+            if name not in parameters:
+                differences.append(f"{name} is not in the net")
+            elif misfit := _params_file.misfit(parameters[name], entry.shape, entry.dtype):
+                differences.append(f"{name} {misfit}")
+        return differences
+
+    def _read_states(self) -> tuple[dict[int, Any], Any]:
+        path = self._checkpoint.files[STATES]
+        saved = (self._checkpoint.manifest or {}).get("optimizer")
+        self._check_kind(saved)
+        try:
+            states, optimizer = pickle.loads(path.read_bytes())
+            if not (isinstance(states, dict) and isinstance(optimizer, mx.optimizer.Optimizer)):
+                raise TypeError("it holds no optimizer")
+        except Exception as error:
+            if saved:  # the bytes are verified, so an older checkpoint would fare no better
+                raise ValueError(
+                    f"{path} does not load: {error!r}. Define the optimizer and scheduler "
+                    "classes that it was saved with before you load it."
+                ) from error
+            raise Damaged(f"{path.name} cannot be read: {error!r}") from None
+        self._check_kind(type(optimizer).__name__)
+        return states, optimizer
+
+    def _check_kind(self, saved: str | None) -> None:
+        current = type(self._estimator.trainer.optimizer).__name__
+        if saved not in (None, current):
+            self._refuse("optimizer", [f"it has {saved}, and the trainer has {current}"])
+
+    def _match_optimizer(self) -> dict[int, int]:
+        """From each index of the saved trainer to that of the same parameter in ours."""
+        names = list(_trainer.parameter_names(self._estimator).values())
+        manifest = self._checkpoint.manifest
+        saved = manifest["parameters"] if manifest else self._infer_order(names)
+        differences = [f"only the trainer updates {name}" for name in names if name not in saved]
+        differences += [f"only the file updates {name}" for name in saved if name not in names]
+        self._refuse("optimizer", differences)
+        index_of = {name: index for index, name in enumerate(names)}
+        return {index: index_of[name] for index, name in enumerate(saved)}
+
+    def _infer_order(self, names: list[str]) -> list[str]:
+        """MXNet orders states by layer names, whose counters may have started elsewhere.
+
+        Only the shapes of the states tell where, so our own order is preferred if it fits.
+        """
+        parameters, order = self._estimator.trainer._params, list(names)
+        if any(not (isinstance(index, int) and 0 <= index < len(names)) for index in self._states):
+            self._refuse("optimizer", ["it has state for more parameters than the trainer has"])
+
+        def fits(index: int, name: str) -> bool:
+            shapes = {array.shape for array in arrays_in(self._states.get(index))}
+            return not shapes or name not in self._entries or self._entries[name].shape in shapes
+
+        families = defaultdict(list)
+        for index, parameter in enumerate(parameters):
+            families[re.split("[0-9]", parameter.name)[0]].append(index)
+        for slots in families.values():
+            for candidate in _orders({index: parameters[index].name for index in slots}):
+                if all(fits(slot, names[index]) for slot, index in zip(slots, candidate)):
+                    for slot, index in zip(slots, candidate):
+                        order[slot] = names[index]
+                    break
+            else:
+                wrong = [names[slot] for slot in slots if not fits(slot, names[slot])]
+                self._refuse("optimizer", [f"the state for {name} does not fit" for name in wrong])
+        return order
+
+    def _apply_optimizer(self, trainer: Any, indices: dict[int, int]) -> None:
+        """Fill the existing optimizer and scheduler, so that the user's references stay live."""
+        _trainer.start(trainer)
+        optimizer, saved = trainer.optimizer, dict(vars(self._optimizer))
+        scheduler = saved["lr_scheduler"]
+        if type(scheduler) is type(optimizer.lr_scheduler) and hasattr(scheduler, "__dict__"):
+            vars(optimizer.lr_scheduler).update(vars(saved.pop("lr_scheduler")))
+        del saved["param_dict"]
+        counts: dict[int, int] = {}
+        for device in saved["_all_index_update_counts"].values():
+            for index, count in device.items():
+                counts[indices[index]] = max(count, counts.get(indices[index], 0))
+        devices = {0, *(context.device_id for context in trainer._contexts)}
+        saved["_all_index_update_counts"] = {device: dict(counts) for device in devices}
+        saved["_index_update_count"] = saved["_all_index_update_counts"][0]
+        for table in ("lr_mult", "wd_mult", "idx2name"):
+            saved[table] = {indices.get(key, key): value for key, value in saved[table].items()}
+        vars(optimizer).update(saved)
+        updaters = [trainer._kvstore._updater] if trainer._update_on_kvstore else trainer._updaters
+        for updater in updaters:
+            updater.states = {indices[index]: _copy(state) for index, state in self._states.items()}
+            updater.states_synced = dict.fromkeys(updater.states, False)
+
+
+def _copy(state: Any) -> Any:
+    if isinstance(state, (list, tuple)):
+        return type(state)(_copy(each) for each in state)
+    return state.copy() if hasattr(state, "copy") else state
+
+
+def _orders(names: dict[int, str]) -> Iterator[list[int]]:
+    """The order of these parameters now, then as it would be with the layers counted from later."""
+    yield list(names)
+    parts = {index: re.fullmatch(r"([^0-9]*)([0-9]+)(.*)", name) for index, name in names.items()}
+    numbered = {index: match for index, match in parts.items() if match}
+    if len(numbered) == len(names):
+        first = min(int(match[2]) for match in numbered.values())
+        for shift in range(-first, 1001 - first):
+            renamed = {index: f"{int(m[2]) + shift}{m[3]}" for index, m in numbered.items()}
+            yield sorted(names, key=renamed.__getitem__)

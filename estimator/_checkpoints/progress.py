@@ -1,0 +1,159 @@
+"""Everything beyond MXNet's two files that an exact resume needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import _params_file, _random, _trainer
+from .._compat import is_ours
+from .._snapshot import host_copies, put_weights
+from .._state import Ending, Position, run_of
+from ..metrics._base import Compiled
+from .codec import can_encode
+
+
+def capture(estimator: Any) -> dict[str, Any]:
+    run = run_of(estimator)
+    return {
+        "position": dataclasses.asdict(run.position),
+        "stop_reason": run.stop.reason if run.stop and run.ends_as(Ending.FINAL) else None,
+        "history": run.history._as_dict(),
+        "random": _random.host_state(),
+        "data": run.feed.state_dict(mid_epoch=run.position.batch_in_epoch > 0),
+        "settings": {name: _numbers(part) for name, part in _tunable(estimator.trainer)},
+        "metrics": {name: _metric_state(metric) for name, metric in _metrics(estimator)},
+        "handlers": _saveable({name: each.state_dict() for name, each in _stateful(estimator)}),
+    }
+
+
+def capture_weights(estimator: Any, saved_by_net: bool) -> dict[str, list[np.ndarray]]:
+    """Each device's weights, for those that the `.params` file may not hold exactly."""
+    trainer, weights = estimator.trainer, {}
+    in_net = _trainer.structural_names(estimator.net)
+    outside = {n: p for p, n in _trainer.parameter_names(estimator).items() if n not in in_net}
+    apart = trainer._kvstore is None  # nothing keeps the devices alike
+    for name, parameter in {**({} if saved_by_net else in_net), **outside}.items():
+        if parameter._data is not None and parameter._stype == "default":
+            weights[name] = [array.asnumpy() for array in host_copies(parameter, apart)]
+    return weights
+
+
+def differing(weights: dict[str, list[np.ndarray]], params: Path) -> dict[str, list[np.ndarray]]:
+    """Drop what the file holds already. It has the mean over devices, which is rarely exact."""
+    entries = _params_file.contents(params) if weights else {}
+
+    def in_file(name: str) -> bool:
+        if name not in entries or entries[name].offset is None:
+            return False
+        saved = _params_file.read(params, entries[name]).tobytes()
+        return all(array.tobytes() == saved for array in weights[name])
+
+    return {name: arrays for name, arrays in weights.items() if not in_file(name)}
+
+
+def restore_position(estimator: Any, state: dict[str, Any]) -> None:
+    run = run_of(estimator)
+    run.position = Position(**state["position"])
+    run.history._load(state["history"])
+    run.feed.load_state_dict(state["data"])
+    if state["stop_reason"] is not None:
+        run.request_stop(state["stop_reason"])
+
+
+def restore_model(estimator: Any, state: dict[str, Any]) -> None:
+    parameters = {name: p for p, name in _trainer.parameter_names(estimator).items()}
+    parameters.update(_trainer.structural_names(estimator.net))
+    weights = {}
+    for name, arrays in state["weights"].items():
+        values = [_params_file.as_mxnet(array) for array in arrays]
+        if parameters[name]._data is None:
+            parameters[name]._load_init(values[0], None)
+        if len(values) in (1, len(parameters[name]._data)):  # or else the mean must do
+            weights[parameters[name]] = values
+    put_weights(estimator.trainer, weights)
+    for name, part in _tunable(estimator.trainer):
+        vars(part).update(state["settings"].get(name, {}))
+
+
+def restore_rest(estimator: Any, state: dict[str, Any]) -> None:
+    for name, metric in _metrics(estimator):
+        saved = state["metrics"].get(name)
+        if saved is None:
+            continue
+        if "state" in saved and hasattr(metric, "load_state_dict"):
+            metric.load_state_dict(saved["state"])
+        vars(metric).update(saved["attributes"])
+    for name, handler in _stateful(estimator):
+        if name in state["handlers"]:
+            handler.load_state_dict(state["handlers"][name])
+    _random.set_host_state(state["random"])
+
+
+def _saveable(states: dict[str, Any]) -> dict[str, Any]:
+    for name in [name for name, state in states.items() if not can_encode(state)]:
+        del states[name]
+        warnings.warn(
+            f"The state_dict of {name} is left out of checkpoints, so it will not resume. "
+            "Return only numbers, strings, lists, dicts and arrays from it.",
+            stacklevel=2,
+        )
+    return states
+
+
+def would_miss_event(handler: Any) -> bool:
+    """Whether a run resumes otherwise if this handler has not had its turn."""
+    return is_stateful(handler) and not getattr(handler, "_only_reports", False)
+
+
+def _numbered(objects: list[Any], names: list[str]) -> Iterator[tuple[str, Any]]:
+    seen: Counter[str] = Counter()
+    for each, name in zip(objects, names):
+        seen[name] += 1
+        yield (name if seen[name] == 1 else f"{name} {seen[name]}"), each
+
+
+def is_stateful(handler: Any) -> bool:
+    return hasattr(handler, "state_dict") and hasattr(handler, "load_state_dict")
+
+
+def _stateful(estimator: Any) -> Iterator[tuple[str, Any]]:
+    handlers = list(filter(is_stateful, run_of(estimator).handlers))
+    return _numbered(handlers, [type(handler).__name__ for handler in handlers])
+
+
+def _metrics(estimator: Any) -> Iterator[tuple[str, Any]]:
+    unlogged = run_of(estimator).tracker.unlogged
+    metrics = [*estimator.train_metrics, *estimator.val_metrics, *unlogged]
+    return _numbered(metrics, [f"{type(metric).__name__} {metric.name}" for metric in metrics])
+
+
+def _metric_state(metric: Any) -> dict[str, Any]:
+    """A metric of the user's own keeps its sums in attributes that only it knows."""
+    state: dict[str, Any] = {"attributes": {}}
+    if hasattr(metric, "state_dict"):
+        state["state"] = metric.state_dict()
+    if "state" not in state or (isinstance(metric, Compiled) and not is_ours(metric)):
+        attributes = vars(metric).items()
+        state["attributes"] = {k: v for k, v in attributes if k != "name" and can_encode(v)}
+    return state
+
+
+def _tunable(trainer: Any) -> Iterator[tuple[str, Any]]:
+    parts = {
+        "optimizer": trainer.optimizer,
+        "scheduler": trainer.optimizer.lr_scheduler,
+        "loss_scaler": getattr(trainer, "_amp_loss_scaler", None),
+    }
+    return ((name, part) for name, part in parts.items() if hasattr(part, "__dict__"))
+
+
+def _numbers(part: Any) -> dict[str, Any]:
+    """A handler that runs after the files are written may yet change these."""
+    return {name: x for name, x in vars(part).items() if isinstance(x, (int, float, np.number))}

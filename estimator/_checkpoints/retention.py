@@ -1,0 +1,82 @@
+"""Which checkpoints to keep: the newest few, the best few, and the best of all."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import warnings
+from itertools import count
+from typing import Any
+
+from .. import _files
+from .._monitor import Monitor
+from .loading import Found
+from .store import PARAMS, STATES, Damaged, Store
+
+Score = dict[str, str]
+
+
+def score(monitor: Monitor, value: float) -> Score | None:
+    return None if math.isnan(value) else {"monitor": monitor.identity, "value": repr(value)}
+
+
+def _value(saved: Score | None, monitor: Monitor | None) -> float | None:
+    comparable = saved is not None and monitor is not None and saved["monitor"] == monitor.identity
+    return float(saved["value"]) if saved and comparable else None
+
+
+class Retention:
+    def __init__(self, keep_best: int = 0, monitor: Monitor | None = None) -> None:
+        self._keep_best, self._monitor = keep_best, monitor
+        self.best: dict[str, float] = {}
+
+    def add(self, newest: list[str], name: str, saved: Score | None, most: Any) -> list[str]:
+        """Add a checkpoint to `newest`, and return the names that are no longer to be kept."""
+        before = [*newest, *self.best, name]
+        newest[:] = [*(other for other in newest if other != name), name]
+        while most is not None and len(newest) > most:
+            del newest[0]
+        self._rank(name, saved)
+        return [each for each in dict.fromkeys(before) if each not in {*newest, *self.best}]
+
+    def take_stock(self, store: Store, found: Found | None) -> list[str]:
+        """The checkpoints that an earlier run left, oldest first. Damaged ones are left alone."""
+        names = [name for name in store.newest_first() if found and name not in found.skipped]
+        for name in reversed(names):
+            self._rank(name, (store.manifest_or_none(name) or {}).get("score"))
+        return names[::-1]
+
+    def _rank(self, name: str, saved: Score | None) -> None:
+        self.best.pop(name, None)
+        value = _value(saved, self._monitor)
+        if value is not None and self._monitor is not None:
+            sign = 1 if self._monitor.minimises else -1
+            ranked = sorted([*self.best.items(), (name, value)], key=lambda pair: sign * pair[1])
+            self.best = dict(ranked[: self._keep_best])
+
+
+def best_so_far(store: Store, monitor: Monitor) -> float:
+    """The value that the best checkpoint has. One that does not tell is copied aside."""
+    if not store.exists(store.best_name):
+        return monitor.worst
+    try:
+        manifest = store.open(store.best_name).manifest or {}
+        value = _value(manifest.get("score"), monitor)
+        fault = f"it does not record its {monitor.name}"
+    except Damaged as error:
+        value, fault = None, str(error)
+    if value is not None:
+        return value
+    names = (f"{store.best_name}-earlier{number if number > 1 else ''}" for number in count(1))
+    aside = next(name for name in names if not store.exists(name))
+    for suffix in (PARAMS, STATES):
+        if store.path(store.best_name, suffix).is_file():
+            with _files.replacing(store.path(aside, suffix)) as copy:
+                shutil.copyfile(store.path(store.best_name, suffix), copy)
+    warnings.warn(
+        f"{store.best_name} cannot be compared with later models, as {fault}. "
+        f"The next best will replace it, so it has been copied to {aside}.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return monitor.worst

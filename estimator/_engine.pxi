@@ -1,0 +1,241 @@
+# Runs kernels on MXNet's engine: after the operator that writes their input, and before the next
+# one that overwrites it. Functions are bound at run time, so one build serves every MXNet.
+
+from libc.stdint cimport uint32_t, uintptr_t
+
+
+cdef extern from * nogil:
+    """
+    #define ATOMIC_ADD(counter, step) __atomic_add_fetch(counter, step, __ATOMIC_ACQ_REL)
+    """
+    int ATOMIC_ADD(int* counter, int step)
+
+
+ctypedef void* Handle
+ctypedef void (*Task)(void*, void*) noexcept nogil
+ctypedef void (*Cleanup)(void*) noexcept nogil
+
+cdef struct Context:
+    int device_type
+    int device_id
+
+# Room for a C++ mxnet::NDArray, which takes under 300 bytes.
+cdef struct ArrayBytes:
+    int64_t words[64]
+
+cdef struct Library:
+    int (*shape)(Handle, int*, const int**) noexcept nogil
+    int (*dtype)(Handle, int*) noexcept nogil
+    int (*storage)(Handle, int*) noexcept nogil
+    int (*context)(Handle, int*, int*) noexcept nogil
+    int (*data)(Handle, void**) noexcept nogil
+    int (*create)(const uint32_t*, uint32_t, int, int, int, int, Handle*) noexcept nogil
+    int (*detach)(Handle, Handle*) noexcept nogil
+    int (*release)(Handle) noexcept nogil
+    int (*wait)(Handle) noexcept nogil
+    int (*push)(
+        Task, void*, Cleanup, const Context*, Handle*, int, Handle*, int, const int*, int,
+        const char*
+    ) noexcept nogil
+    ArrayBytes (*to_default_layout)(Handle) noexcept nogil
+    void* (*operator_new)(size_t) noexcept nogil
+
+cdef enum:
+    CPU = 1
+    GPU = 2
+    # The engine runs an "asynchronous" task in the caller's thread if its inputs are ready.
+    # For small inputs that is cheaper than waking a worker.
+    NORMAL_TASK = 0
+    INLINE_IF_READY = 4
+    INLINE_VALUES = 1 << 19
+    # Every so many updates, wait for the update that many before the last.
+    UPDATES_PER_MARKER = 16
+
+cdef Library lib
+cdef object check_call
+
+
+def bind(address_of, check):
+    """Take MXNet's functions from `address_of(*names)`, and its error check."""
+    global check_call
+    check_call = check
+    cdef uintptr_t[12] addresses = [
+        address_of("MXNDArrayGetShapeEx", "MXNDArrayGetShape"),
+        address_of("MXNDArrayGetDType"),
+        address_of("MXNDArrayGetStorageType"),
+        address_of("MXNDArrayGetContext"),
+        address_of("MXNDArrayGetData"),
+        address_of("MXNDArrayCreateEx", "MXNDArrayCreate"),
+        address_of("MXNDArrayDetach"),
+        address_of("MXNDArrayFree"),
+        address_of("MXNDArrayWaitToRead"),
+        address_of("MXEnginePushSyncND"),
+        address_of("_ZNK5mxnet7NDArray15Reorder2DefaultEv"),
+        address_of("_Znwm"),
+    ]
+    memcpy(&lib, addresses, sizeof(lib))  # in the order of Library's fields
+    return lib.to_default_layout != NULL and lib.operator_new != NULL
+
+
+cdef inline int check(int status) except -1:
+    if status:
+        check_call(status)
+    return 0
+
+
+# Jobs may outlive their metric, so whichever finishes last frees this.
+cdef struct Shared:
+    Sums sums
+    int64_t jobs_run
+    int references
+
+cdef struct Job:
+    Plan plan
+    const Loops* loops
+    Shared* shared
+    Handle[2] arrays  # label, prediction
+    int[2] dtypes
+    int64_t update
+
+
+cdef void drop_reference(Shared* shared) noexcept nogil:
+    if ATOMIC_ADD(&shared.references, -1) == 0:
+        free(shared.sums.values)
+        free(shared)
+
+
+cdef bint open_view(Handle* array, int dtype, View* view) noexcept nogil:
+    # A convolution's output may be in oneDNN's layout, which is known only now that it has run.
+    # MXNDArrayGetData would queue a reorder and wait, and so deadlock. Operators call this method
+    # instead; it returns the array itself when the layout is plain.
+    cdef ArrayBytes* plain
+    if lib.to_default_layout != NULL:
+        plain = <ArrayBytes*>lib.operator_new(sizeof(ArrayBytes))
+        plain[0] = lib.to_default_layout(array[0])
+        lib.release(array[0])
+        array[0] = plain
+    view.dtype = dtype
+    return lib.data(array[0], <void**>&view.data) == 0 and view.data != NULL
+
+
+cdef void run_job(void* run_context, void* argument) noexcept nogil:
+    cdef Job* job = <Job*>argument
+    cdef Work work
+    if not open_view(&job.arrays[1], job.dtypes[1], &work.pred):
+        return
+    if job.arrays[0] != NULL and not open_view(&job.arrays[0], job.dtypes[0], &work.label):
+        return
+    work.plan = &job.plan
+    work.loops = job.loops
+    work.sums = &job.shared.sums
+    work.update = job.update
+    run_kernel(&work)
+    job.shared.jobs_run += 1
+
+
+cdef void free_job(void* argument) noexcept nogil:
+    # The engine calls this even for a job that it skipped after an operator failed.
+    cdef Job* job = <Job*>argument
+    for i in range(2):
+        if job.arrays[i] != NULL:
+            lib.release(job.arrays[i])
+    drop_reference(job.shared)
+    free(job)
+
+
+cdef int create_variable(Handle* out) except -1:
+    """An array that is never allocated: only something for the engine to order tasks by."""
+    cdef uint32_t one = 1
+    return check(lib.create(&one, 1, CPU, 0, 1, T_F32, out))
+
+
+@cython.final
+cdef class HostSums:
+    """The sums of the host arrays added since the last read."""
+
+    cdef Shared* shared
+    cdef Handle order      # every job writes this, so jobs run one at a time and in order
+    cdef Handle[2] markers
+    cdef int64_t jobs_pushed
+    cdef int64_t markers_placed
+
+    def __cinit__(self):
+        self.shared = <Shared*>calloc(1, sizeof(Shared))
+        if self.shared == NULL:
+            raise MemoryError
+        self.shared.references = 1
+        create_variable(&self.order)
+
+    def __dealloc__(self):
+        cdef Handle[3] variables = [self.order, self.markers[0], self.markers[1]]
+        for i in range(3):
+            if variables[i] != NULL:
+                lib.release(variables[i])
+        if self.shared != NULL:
+            drop_reference(self.shared)
+
+    cdef Handle next_marker(self) except NULL:
+        """Keep the queue short: wait for the marker before last, which is then free for reuse."""
+        cdef Handle* marker = &self.markers[self.markers_placed % 2]
+        cdef int status
+        self.markers_placed += 1
+        if marker[0] == NULL:
+            create_variable(marker)
+        else:
+            with nogil:
+                status = lib.wait(marker[0])
+            check(status)
+        return marker[0]
+
+    cdef int push(
+        self, const Plan* plan, Array* label, Array* pred, int64_t update, Handle marker
+    ) except -1:
+        cdef Context context = Context(CPU, pred.form.device_id)
+        cdef Handle[2] written = [self.order, marker]
+        cdef bint small = plan.outer * plan.classes * plan.inner <= INLINE_VALUES
+        cdef int kind = INLINE_IF_READY if small else NORMAL_TASK
+        cdef int first = label.handle == NULL
+        cdef Job* job = <Job*>calloc(1, sizeof(Job))
+        if job == NULL:
+            raise MemoryError
+        job.plan = plan[0]
+        job.loops = active_loops
+        job.shared = self.shared
+        job.dtypes[:] = [label.form.dtype, pred.form.dtype]
+        job.update = update
+        ATOMIC_ADD(&self.shared.references, 1)
+        # Detached handles keep the memory alive, and not the autograd graph.
+        cdef int status = lib.detach(pred.handle, &job.arrays[1])
+        if not status and not first:
+            status = lib.detach(label.handle, &job.arrays[0])
+        if status:
+            free_job(job)
+            return check(status)
+        self.jobs_pushed += 1
+        return check(lib.push(
+            run_job, job, free_job, &context, &job.arrays[first], 2 - first,
+            written, 1 if marker == NULL else 2, &kind, 0, "estimator_metric",
+        ))
+
+    cdef finish(self):
+        """Wait for every job, and return the fields of a `Partial`."""
+        cdef Sums* sums = &self.shared.sums
+        cdef int status
+        cdef double[::1] target
+        with nogil:
+            status = lib.wait(self.order)
+        failure = None
+        try:
+            check(status)
+        except Exception as error:
+            failure = error
+        if failure is None and self.shared.jobs_run < self.jobs_pushed:
+            failure = RuntimeError(
+                f"{self.jobs_pushed - self.shared.jobs_run} batches are missing from this metric, "
+                "because an MXNet operator that feeds it failed. Reset the metric to go on."
+            )
+        values = numpy.empty(sums.size)
+        if sums.size:
+            target = values
+            memcpy(&target[0], sums.values, sums.size * sizeof(double))
+        return values, <int>sums.fault, sums.bad_value, sums.notice, failure

@@ -1,0 +1,94 @@
+"""Builds a batch of an `ArrayDataset` with one gather a field, in place of one read a sample."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._compat import NDArray, mx
+
+_data = mx.gluon.data
+_LOADER = _data.DataLoader
+_METHODS = (_LOADER.__iter__, _data.ArrayDataset.__getitem__)
+_TYPE_FLAGS = {
+    np.dtype(name): flag
+    for flag, name in enumerate(
+        ("float32", "float64", "float16", "uint8", "int32", "int8", "int64")
+    )
+}
+
+
+def can_gather(loader: Any) -> bool:
+    return (
+        type(loader) is _LOADER
+        and type(loader._dataset) is _data.ArrayDataset
+        and (_LOADER.__iter__, _data.ArrayDataset.__getitem__) == _METHODS
+        and loader._batchify_fn is _data.dataloader.default_batchify_fn
+        and loader._num_workers == 0
+        and not loader._pin_memory
+        and getattr(loader, "_iter", None) is None
+        and not getattr(loader, "auto_reload", False)
+    )
+
+
+def gathered(loader: Any, index_batches: Iterator[Any]) -> Iterator[Any]:
+    for samples in index_batches:
+        dataset = loader._dataset  # read anew, like its fields: a handler may have replaced them
+        batch = _gather(dataset, samples) if type(dataset) is _data.ArrayDataset else None
+        yield loader._batchify_fn([dataset[i] for i in samples]) if batch is None else batch
+
+
+def _gather(dataset: Any, samples: Any) -> Any:
+    """None where the plain path must say what the batch is, or what is wrong with it."""
+    indices = np.asarray(samples) if isinstance(samples, (list, np.ndarray)) else None
+    if indices is None or indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
+        return None
+    fields = [_take(field, indices) for field in dataset._data]
+    if any(field is None for field in fields):
+        return None
+    if mx.is_np_array():
+        fields = [field.as_np_ndarray() for field in fields]
+    return fields if len(fields) > 1 else fields[0]
+
+
+def _take(field: Any, indices: np.ndarray) -> Any:
+    if type(field) is np.ndarray:
+        if field.dtype not in _TYPE_FLAGS or not field.size:
+            return None
+        # `take` would first copy the whole of an array that is not contiguous.
+        rows = field.take(indices, axis=0) if field.flags.c_contiguous else field[indices]
+        return _from_numpy(np.ascontiguousarray(rows), mx.current_context())
+    if type(field) is (mx.np.ndarray if mx.is_np_array() else NDArray):
+        shape, context = field.shape, field.context
+        if len(shape) < 2 or np.dtype(field.dtype) not in _TYPE_FLAGS:
+            return None
+        if indices.min() < 0 or indices.max() >= shape[0]:
+            return None
+        positions = _from_numpy(indices.astype(np.int64, copy=False), context)
+        return mx.nd.take(field.as_nd_ndarray(), positions)
+    return None
+
+
+def _from_numpy(array: np.ndarray, context: Any) -> Any:
+    """`mx.nd.array` for a contiguous array, without its tens of microseconds of checks."""
+    library, handle = mx.base._LIB, ctypes.c_void_p()
+    shape = (ctypes.c_uint32 * array.ndim)(*array.shape)
+    flag = _TYPE_FLAGS[array.dtype]
+    mx.base.check_call(
+        library.MXNDArrayCreateEx(
+            shape,
+            array.ndim,
+            context.device_typeid,
+            context.device_id,
+            0,
+            flag,
+            ctypes.byref(handle),
+        )
+    )
+    result = NDArray(handle)
+    address, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.size)
+    mx.base.check_call(library.MXNDArraySyncCopyFromCPU(handle, address, size))
+    return result

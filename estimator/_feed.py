@@ -1,0 +1,128 @@
+"""Draws each epoch's batches, and can take an epoch up again in the middle."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from . import _random
+from ._compat import mx
+from ._fast.gather import can_gather, gathered
+from .data import Batches
+
+_LOADER = mx.gluon.data.DataLoader
+
+
+def check_data(data: Any, name: str) -> None:
+    if not isinstance(data, (_LOADER, Batches)):
+        raise ValueError(
+            f"Estimator only support input as Gluon DataLoader, but {name} is a "
+            f"{type(data).__name__}. Wrap a DataIter, a list of batches or a generator function "
+            "in estimator.Batches(...), or put arrays in a gluon.data.DataLoader."
+        )
+
+
+def _skip(iterator: Iterator[Any], count: int) -> Iterator[Any]:
+    deque(islice(iterator, count), maxlen=0)
+    return iterator
+
+
+class Feed:
+    def __init__(self, data: Any, fast: bool) -> None:
+        self.data, self._fast = data, fast
+        self._epoch_start: dict[str, Any] | None = None
+        self._resumed_at: dict[str, Any] | None = None
+        self.epoch_length: int | None = None
+
+    @property
+    def sampler(self) -> Any:
+        """The sampler of single indices, if there is one."""
+        return getattr(self._batch_sampler, "_sampler", None)
+
+    @property
+    def _batch_sampler(self) -> Any:
+        return getattr(self.data, "_batch_sampler", None)
+
+    @property
+    def carries_samples_over(self) -> bool:
+        return bool(getattr(self._batch_sampler, "_prev", None))
+
+    def length(self) -> int | None:
+        """The batches in the next epoch, if the data tells."""
+        try:
+            return len(self.data)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def batches(self) -> Iterator[Any]:
+        if self._fast and can_gather(self.data):
+            return gathered(self.data, self._index_batches())
+        return iter(self.data)
+
+    def epoch(self, done: int) -> Iterator[Any]:
+        """The batches of an epoch after the first `done`, in the order that they had."""
+        if self._resumed_at is not None:
+            self._restore(self._resumed_at, done > 0)
+            self._resumed_at = None
+        self._epoch_start = self._now()
+        self.epoch_length = self.length()
+        if not done:
+            return self.batches()
+        if isinstance(self.data, Batches) or type(self.data).__iter__ is not _LOADER.__iter__:
+            return _skip(iter(self.data), done)
+        return self._loaded(_skip(iter(self._batch_sampler), done))
+
+    def state_dict(self, mid_epoch: bool) -> dict[str, Any] | None:
+        """What it takes to draw the epoch under way again, or else the next one."""
+        return self._resumed_at or (self._epoch_start if mid_epoch else self._now())
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        self._resumed_at = state
+
+    def _index_batches(self) -> Iterator[Any]:
+        yield from self._batch_sampler  # lazily, so that it shuffles when the loader would
+
+    def _loaded(self, index_batches: Iterator[Any]) -> Iterator[Any]:
+        loader = self.data
+        if self._fast and can_gather(loader):
+            return gathered(loader, index_batches)
+        return chain.from_iterable(self._loader_over(index_batches))
+
+    def _loader_over(self, index_batches: Iterator[Any]) -> Iterator[Any]:
+        # The loader takes hold of its sampler as it makes its first batch.
+        loader, sampler = self.data, self._batch_sampler
+        loader._batch_sampler, loader._iter = index_batches, None
+        try:
+            batches = iter(loader)
+            first = list(islice(batches, 1))
+        finally:
+            loader._batch_sampler = sampler
+        yield first
+        yield batches
+
+    def _stateful(self) -> dict[str, Any]:
+        source = getattr(self.data, "source", None)
+        parts = {"sampler": self.sampler, "batch_sampler": self._batch_sampler, "source": source}
+        return {name: part for name, part in parts.items() if hasattr(part, "load_state_dict")}
+
+    def _now(self) -> dict[str, Any]:
+        state = {name: part.state_dict() for name, part in self._stateful().items()}
+        state["random"] = _random.host_state()
+        state["carried_over"] = list(getattr(self._batch_sampler, "_prev", ()))
+        state["streamed"] = getattr(self.data, "_streamed", 0)
+        return state
+
+    def _restore(self, state: dict[str, Any], mid_epoch: bool) -> None:
+        if isinstance(self.data, Batches):
+            now = _random.host_state()
+            self.data._seek(state["streamed"])
+            _random.set_host_state(now)
+        if mid_epoch:
+            _random.set_host_state(state["random"])
+        if hasattr(self._batch_sampler, "_prev"):
+            self._batch_sampler._prev = list(state["carried_over"])
+        for name, part in self._stateful().items():
+            if name in state:
+                part.load_state_dict(state[name])

@@ -1,0 +1,148 @@
+"""Sums, checks and clips gradients on their devices. Only `all_finite` waits."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._compat import mx
+from ._shards import zero
+from ._trainer import parameter_names, trainable
+
+nd = mx.nd
+
+
+def fresh(trainer: Any) -> list[Any]:
+    """The parameters whose gradient the last batches have written."""
+    return [parameter for parameter in trainable(trainer) if parameter._data[0]._fresh_grad]
+
+
+def mark_used(parameters: list[Any]) -> None:
+    for parameter in parameters:
+        for array in parameter._data:
+            array._fresh_grad = False
+
+
+def even_out_stale(trainer: Any) -> None:
+    """A parameter that only some devices used is updated on all, or they would drift apart."""
+    for parameter in trainable(trainer):
+        flags = [array._fresh_grad for array in parameter._data]
+        for array, grad, flag in zip(parameter._data, parameter.list_grad(), flags):
+            if not flag and len(flags) > 1:
+                zero(grad)
+                array._fresh_grad = any(flags)
+
+
+def _dense(grad: Any) -> Any:
+    return grad if grad.stype == "default" else grad.tostype("default")
+
+
+def _wide(grad: Any) -> Any:
+    return grad.astype("float32") if grad.dtype == np.float16 else grad
+
+
+def _by_device(parameters: list[Any]) -> list[tuple[Any, ...]]:
+    return list(zip(*([grad.as_nd_ndarray() for grad in p.list_grad()] for p in parameters)))
+
+
+def all_finite(parameters: list[Any]) -> bool:
+    """After the reduction every device holds the same gradients, so the first speaks for all."""
+    if not parameters:
+        return True
+    grads = _by_device(parameters)[0]
+    result = nd.ones((1,), grads[0].context)
+    for grad in grads:
+        nd.all_finite(_dense(grad), init_output=False, out=result)
+    return bool(result.asnumpy()[0])
+
+
+class Clipping(NamedTuple):
+    """Limits on the mean gradient, applied in this order."""
+
+    clip_value: float | None = None
+    clip_norm: float | None = None
+    clip_global_norm: float | None = None
+
+    def given(self) -> dict[str, float]:
+        return {name: limit for name, limit in zip(self._fields, self) if limit is not None}
+
+    def apply(self, parameters: list[Any], to_mean: float) -> None:
+        """The gradients are sums; `to_mean` is the factor that the optimizer will apply."""
+        for grads in _by_device(parameters):
+            if self.clip_value is not None:
+                limit = self.clip_value / to_mean
+                for grad in grads:
+                    nd.clip(grad, -limit, limit, out=grad)
+            if self.clip_norm is not None:
+                for grad in grads:
+                    _limit_norm((grad,), self.clip_norm / to_mean)
+            if self.clip_global_norm is not None:
+                _limit_norm(grads, self.clip_global_norm / to_mean)
+
+
+def _limit_norm(grads: tuple[Any, ...], limit: float) -> None:
+    norms = [nd.norm(_wide(grad)).reshape((1,)).astype("float64") for grad in grads]
+    norm = nd.norm(nd.concat(*norms, dim=0)).reshape((1,))
+    factor = limit / nd.maximum(norm, limit)
+    for grad in grads:
+        wide = _wide(_dense(grad))
+        scaled = nd.broadcast_mul(wide, factor.astype(wide.dtype).reshape((1,) * grad.ndim))
+        if grad.stype != "default":
+            scaled = nd.sparse.retain(scaled.tostype(grad.stype), grad.indices)
+        scaled.astype(grad.dtype, copy=False).copyto(grad)
+
+
+class GradientSums:
+    """Adds up the gradients of several batches, on each device, without changing `grad_req`."""
+
+    def __init__(self, estimator: Any) -> None:
+        self._estimator = estimator
+        self._sums: dict[Any, list[Any]] = {}
+        self.batches = self._size = 0
+
+    def add(self, size: int) -> None:
+        for parameter in trainable(self._estimator.trainer):
+            for index, (array, grad) in enumerate(zip(parameter._data, parameter.list_grad())):
+                if not array._fresh_grad:
+                    continue
+                sums = self._sums.setdefault(parameter, [None] * len(parameter._data))
+                grad = _wide(grad.as_nd_ndarray())
+                sums[index] = grad.copy() if sums[index] is None else sums[index] + grad
+                array._fresh_grad = False
+            if parameter.grad_req == "add":
+                parameter.zero_grad()
+        self.batches += 1
+        self._size += size
+
+    def hand_over(self) -> int:
+        """Put the sums where the trainer reads gradients, and return the size of their batch."""
+        for parameter, sums in self._sums.items():
+            if parameter.grad_req == "null":  # frozen part-way through the group
+                continue
+            for array, grad, total in zip(parameter._data, parameter.list_grad(), sums):
+                if total is None:
+                    zero(grad)
+                else:
+                    total.astype(grad.dtype, copy=False).copyto(grad.as_nd_ndarray())
+                array._fresh_grad = True
+        size, self._sums = self._size, {}
+        self.batches = self._size = 0
+        return size
+
+    def state_dict(self) -> dict[str, Any]:
+        names = parameter_names(self._estimator)
+        sums = {names[parameter]: each for parameter, each in self._sums.items()}
+        return {"batches": self.batches, "size": self._size, "sums": sums}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        parameters = {name: each for each, name in parameter_names(self._estimator).items()}
+        self.batches, self._size, self._sums = state["batches"], state["size"], {}
+        for name, saved in state["sums"].items():
+            grads = parameters[name].list_grad()
+            sums = self._sums[parameters[name]] = [None] * len(grads)
+            for index, total in enumerate(saved):  # with fewer devices now, some take several
+                if total is not None:
+                    index %= len(grads)
+                    total = total.as_in_context(grads[index].context).tostype(grads[index].stype)
+                    sums[index] = total if sums[index] is None else sums[index] + total

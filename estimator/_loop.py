@@ -1,0 +1,210 @@
+"""The one loop that `fit` and `evaluate` share."""
+
+from __future__ import annotations
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from . import _fast
+from ._compat import NDArray, is_a, mx
+from ._feed import Feed
+from ._random import reseed_mxnet
+from ._shards import zero_idle_gradients
+from ._state import Ending, RunState, run_of
+from ._tracking import Tracker, tracker_for
+from .events import TrainError
+from .handlers import EarlyStoppingHandler
+from .metrics._registry import compiled
+
+# Enough to keep the engine busy, and few enough that the batches waiting in it stay small.
+_STEPS_IN_FLIGHT = 2
+
+
+class Listeners(NamedTuple):
+    train_begin: Sequence[Any]
+    epoch_begin: Sequence[Any]
+    batch_begin: Sequence[Any]
+    batch_end: Sequence[Any]
+    epoch_end: Sequence[Any]
+    train_end: Sequence[Any]
+
+
+class Throttle:
+    """Bounds the engine's queue, by waiting for the result of a step that is long under way."""
+
+    def __init__(self, estimator: Any) -> None:
+        self._depth = _STEPS_IN_FLIGHT if _fast.enabled(estimator) else 0
+        self._results: deque[Any] = deque()
+
+    def add(self, result: Any) -> None:
+        self._results.append(result)
+        if len(self._results) > self._depth:
+            oldest = self._results.popleft()
+            for array in oldest if isinstance(oldest, (list, tuple)) else [oldest]:
+                if isinstance(array, NDArray):
+                    array.wait_to_read()
+
+
+def _steps(
+    estimator: Any,
+    batches: Iterator[Any],
+    step: Callable[[Any], Any],
+    listeners: Listeners,
+    tracker: Tracker,
+) -> Iterator[list[Any]]:
+    """Run each batch between its events, and yield the handlers that asked to end the epoch."""
+    throttle = Throttle(estimator)
+    for batch in batches:
+        for handler in listeners.batch_begin:
+            handler.batch_begin(estimator, batch=batch)
+        _, label, pred, loss = step(batch)
+        tracker.update(label, pred, loss)
+        yield [
+            handler
+            for handler in listeners.batch_end
+            if handler.batch_end(estimator, batch=batch, pred=pred, label=label, loss=loss)
+        ]
+        throttle.add(loss)
+
+
+def evaluate(estimator: Any, data: Any, handlers: list[Any], batch_axis: int) -> dict[str, Any]:
+    run = run_of(estimator)
+    listeners = Listeners(*estimator._categorize_handlers(handlers))
+    tracker = tracker_for(estimator, run.evaluation_name)
+    outer_axis, run.evaluation_axis = run.evaluation_axis, batch_axis
+    try:
+        with _told_of_errors(estimator, handlers), compiled(tracker.metrics):
+            for metric in tracker.metrics:
+                metric.reset()
+            for handler in listeners.epoch_begin:
+                handler.epoch_begin(estimator)
+            batches = Feed(data, _fast.enabled(estimator)).batches()
+
+            def step(batch: Any) -> Any:
+                return estimator.evaluate_batch(batch, batch_axis)
+
+            deque(_steps(estimator, batches, step, listeners, tracker), maxlen=0)
+            for handler in listeners.epoch_end:
+                handler.epoch_end(estimator)
+            if run.active:
+                run.record(tracker.values())
+                run.evaluations += 1
+            return {name: value for name, (_, value) in tracker.readings().items()}
+    finally:
+        run.evaluation_axis = outer_axis
+
+
+def fit(estimator: Any, run: RunState, batch_axis: int) -> None:
+    listeners = Listeners(*estimator._categorize_handlers(run.handlers))
+    # A handler hears of an error unless it has yet to begin, or has already ended.
+    under_way = [handler for handler in run.handlers if handler not in listeners.train_begin]
+    metrics = [*estimator.train_metrics, *estimator.val_metrics]
+    with _told_of_errors(estimator, under_way), compiled(metrics), run.cleanup:
+        run.history._declare(run.tracker.loss.name)
+        for handler in run.handlers:
+            if hasattr(handler, "_attach"):
+                handler._attach(estimator)
+        for handler in listeners.train_begin:
+            under_way.append(handler)
+            handler.train_begin(estimator)
+        run.epoch = run.position.epoch
+        run.reach("started")
+        if not run.position.batch_in_epoch:
+            run.reach("positioned")
+        while run.stop is None or _epoch_end_is_due(run):
+            _train_epoch(estimator, run, listeners, batch_axis)
+        run.reach("positioned")
+        if run.ends_as(Ending.PAUSE):
+            run.reach("paused")
+        run.history.stop_reason = run.stop.reason
+        run.reach("finishing")
+        for handler in listeners.train_end:
+            handler.train_end(estimator)
+            under_way[:] = [other for other in under_way if other is not handler]
+        run.reach("event_done")
+        mx.nd.waitall()
+
+
+def _epoch_end_is_due(run: RunState) -> bool:
+    """Only after a resume: a checkpoint of the last batch is older than the end of its epoch."""
+    position = run.position
+    return bool(position.batch_in_epoch) and not (
+        position.epoch_closed or run.ends_as(Ending.PAUSE)
+    )
+
+
+def _train_epoch(estimator: Any, run: RunState, listeners: Listeners, batch_axis: int) -> None:
+    position = run.position
+    run.epoch, position.epoch_closed = position.epoch, False
+    reseed_mxnet(estimator, position.epoch, position.batch - position.batch_in_epoch, 0)
+    run.tracker.reset()
+    for handler in listeners.epoch_begin:
+        handler.epoch_begin(estimator)
+    batches = run.feed.epoch(position.batch_in_epoch)
+    run.reach("positioned")
+
+    def step(batch: Any) -> Any:
+        result = estimator.fit_batch(batch, batch_axis)
+        zero_idle_gradients(estimator.trainer, result[0])
+        position.batch += 1
+        position.batch_in_epoch += 1
+        return result
+
+    exhausted = False
+    if run.stop is None and not position.epoch_abandoned:
+        for ending in _steps(estimator, batches, step, listeners, run.tracker):
+            position.epoch_abandoned = bool(ending) and not run.ends_as(Ending.LIMIT)
+            if run.unscheduled_saves:
+                reseed_mxnet(estimator, position.epoch, position.batch, 1)
+            run.reach("event_done")
+            if ending or run.stop:
+                break
+        else:
+            exhausted = True
+            _check_progress(estimator, run)
+    if not run.ends_as(Ending.PAUSE):
+        _end_epoch(estimator, run, listeners, exhausted)
+
+
+def _end_epoch(estimator: Any, run: RunState, listeners: Listeners, exhausted: bool) -> None:
+    position = run.position
+    run.reach("batches_done")
+    run.record(run.tracker.values())
+    complete = exhausted or position.batch_in_epoch == run.feed.epoch_length
+    if complete or position.epoch_abandoned:
+        position.epoch += 1
+        position.batch_in_epoch, position.epoch_abandoned = 0, False
+    else:
+        position.epoch_closed = True
+    for handler in listeners.epoch_end:
+        if handler.epoch_end(estimator):
+            # MXNet's users stop like this to resume later, as when their time on a machine is up.
+            ending = Ending.FINAL if is_a(handler, EarlyStoppingHandler) else Ending.LIMIT
+            run.request_stop(f"{type(handler).__name__} ended the run", ending)
+    run.reach("event_done")
+
+
+def _check_progress(estimator: Any, run: RunState) -> None:
+    if not (run.position.batch_in_epoch or estimator.max_epoch or run.feed.carries_samples_over):
+        raise ValueError(
+            f"train_data yields no batch, so batches={estimator.max_batch} can never be reached. "
+            "Check that the dataset is not empty, nor smaller than a batch that is discarded."
+        )
+
+
+@contextmanager
+def _told_of_errors(estimator: Any, handlers: list[Any]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        for handler in reversed([each for each in handlers if isinstance(each, TrainError)]):
+            try:
+                handler.train_error(estimator, error=error)
+            except Exception as other:  # the first error is the one that the user must see
+                warnings.warn(
+                    f"{type(handler).__name__}.train_error raised {other!r}", stacklevel=1
+                )
+        raise

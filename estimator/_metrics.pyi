@@ -1,0 +1,51 @@
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+HISTOGRAM_RANGE: float
+UPDATES_KEPT_APART: int
+
+class Kernel(IntEnum):
+    TOP_K = 0
+    MATCH = 1
+    SUM = 2
+    BINARY_COUNTS = 3
+    CLASS_COUNTS = 4
+    CONFUSION = 5
+    LOG_LOSS = 6
+    ERRORS = 7
+    CORRELATION = 8
+    RESIDUALS = 9
+    HISTOGRAM = 10
+    COSINE = 11
+    DISTANCE = 12
+
+class Rule(IntEnum):
+    INDEX = 0
+    ARGMAX = 1
+    THRESHOLD = 2
+
+class Fault(IntEnum):
+    NO_FAULT = 0
+    BAD_LABEL = 1
+    BAD_PREDICTION = 2
+    NO_MEMORY = 3
+
+def bind(address_of: Callable[..., int], check: Callable[[int], None]) -> bool: ...
+def set_array_type(cls: type) -> None: ...
+def instruction_sets() -> list[str]: ...
+def instruction_set() -> str: ...
+def use_instruction_set(name: str) -> None: ...
+def force_device_route(forced: bool) -> bool: ...
+
+class Accumulator:
+    @property
+    def updates(self) -> int: ...
+    devices: Any
+    warned: bool
+    def forget_plans(self) -> None: ...
+    def add(self, metric: Any, labels: Any, preds: Any, labelled: bool = True) -> None: ...
+    def take_host(self) -> tuple[np.ndarray, int, float, bool, Exception | None] | None: ...
+    def discard(self) -> None: ...

@@ -1,0 +1,32 @@
+"""The three random generators that a run draws from."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+
+from ._compat import mx
+
+
+def host_state() -> dict[str, Any]:
+    return {"numpy": np.random.get_state(), "python": random.getstate()}
+
+
+def set_host_state(state: dict[str, Any]) -> None:
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    mx.random.seed(seed % 2**31)
+
+
+def reseed_mxnet(estimator: Any, *point: int) -> None:
+    """MXNet's generator cannot be read, so a seeded run sets it anew wherever it may resume."""
+    seed = getattr(estimator, "seed", None)
+    if seed is not None:
+        mx.random.seed(int(np.random.SeedSequence([seed, *point]).generate_state(1)[0] >> 1))

@@ -1,0 +1,99 @@
+"""What `gluon.Trainer` does not offer in public: its gradients, and where it updates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ._compat import mx
+from ._shards import zero
+
+
+def trainable(trainer: Any) -> list[Any]:
+    return [p for p in trainer._params if p.grad_req != "null" and p._data is not None]
+
+
+def structural_names(net: Any) -> dict[str, Any]:
+    """Parameters by their place in the net, such as "0.weight". No layer counter is in these."""
+    return net._collect_params_with_prefix()
+
+
+def start(trainer: Any) -> None:
+    """Do now what the trainer leaves until its first step."""
+    if not trainer._kv_initialized:
+        trainer._init_kvstore()
+    if trainer._params_to_init:
+        trainer._init_params()
+
+
+def update_on_devices(trainer: Any, need: str) -> None:
+    """Have weights updated where they lie, and not in the kvstore. The result is the same."""
+    settings = trainer._kvstore_params
+    if trainer._kv_initialized:
+        refused = trainer._update_on_kvstore
+    else:
+        store = getattr(settings["kvstore"], "type", settings["kvstore"])
+        distributed = isinstance(store, str) and "dist" in store
+        unused = store is None or (
+            isinstance(settings["kvstore"], str) and len(trainer._contexts) == 1 and not distributed
+        )
+        refused = trainer._contains_sparse_weight or (
+            not unused and (settings["update_on_kvstore"] or "async" in str(store))
+        )
+        if not refused and not unused:
+            settings["update_on_kvstore"] = False
+    if refused:
+        raise ValueError(
+            f"{need} cannot work while the trainer updates weights in its kvstore. Create a new "
+            "gluon.Trainer with update_on_kvstore=False, a synchronous kvstore and dense weights."
+        )
+
+
+@contextmanager
+def gradients_set_aside(trainer: Any) -> Iterator[None]:
+    """Start from zero gradients, and afterwards put back those that were being added up."""
+    adding = [p for p in trainable(trainer) if p.grad_req == "add"]
+    kept = [(grad, grad.copy()) for parameter in adding for grad in parameter.list_grad()]
+    flags = {p: [array._fresh_grad for array in p._data] for p in trainable(trainer)}
+    for parameter in trainable(trainer):
+        parameter.zero_grad()
+    try:
+        yield
+    finally:
+        for parameter in trainable(trainer):
+            for index, array in enumerate(parameter._data):
+                array._fresh_grad = parameter in flags and flags[parameter][index]
+            if parameter.grad_req == "add":
+                for grad in parameter.list_grad():
+                    zero(grad)
+        for grad, before in kept:
+            before.copyto(grad)
+
+
+def mean_gradients(net: Any, trainer: Any, batch_size: int) -> dict[str, Any]:
+    trained, means = set(trainable(trainer)), {}
+    for name, parameter in structural_names(net).items():
+        if parameter in trained:
+            first, *others = parameter.list_grad()
+            total = sum((grad.as_in_context(first.context) for grad in others), first)
+            means[name] = total * (trainer._scale / batch_size)
+    return means
+
+
+def write_weights(parameter: Any, values: list[Any]) -> None:
+    """Set each device's copy. `set_data` would also drop the optimizer state in a kvstore."""
+    with mx.autograd.pause():
+        for index, array in enumerate(parameter._data):
+            values[index % len(values)].as_nd_ndarray().copyto(array.as_nd_ndarray())
+
+
+def parameter_names(estimator: Any) -> dict[Any, str]:
+    """A name for each of the trainer's parameters that is the same in every process."""
+    names: dict[Any, str] = {}
+    for prefix, block in (("", estimator.net), ("loss:", estimator.loss)):
+        for name, parameter in structural_names(block).items():
+            names.setdefault(parameter, prefix + name)
+    others = [p for p in estimator.trainer._params if p not in names]
+    names.update({parameter: f"other:{index}" for index, parameter in enumerate(others)})
+    return {parameter: names[parameter] for parameter in estimator.trainer._params}

@@ -1,0 +1,376 @@
+"""`Estimator`: checks its arguments, picks the defaults, and starts the loop."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from . import _checks, _export, _loop, _random, _tracking, _trainer
+from ._checkpoints import loading
+from ._compat import is_a, mx
+from ._feed import Feed, check_data
+from ._shards import arrays_in, joined, map_arrays, zero_idle_gradients
+from ._state import Ending, RunState, run_of
+from .batch_processor import BatchProcessor, Result, forward
+from .events import EVENTS
+from .handlers import (
+    GradientUpdateHandler,
+    LoggingHandler,
+    MetricHandler,
+    StoppingHandler,
+    ValidationHandler,
+)
+from .handlers.gradient_update import batch_step_size
+from .history import History
+
+__all__ = ["Estimator"]
+
+
+class Estimator:
+    """Trains and evaluates a Gluon net.
+
+    Args:
+        net: The block to train. Parameters that are not yet initialised get `initializer`.
+        loss: A `gluon.loss.Loss`.
+        train_metrics: A metric or a list. The default is the loss, and accuracy for softmax.
+        val_metrics: Likewise, for validation. The default is a copy of `train_metrics`.
+        initializer: For `net`.
+        trainer: A `gluon.Trainer`. The default is SGD with a learning rate of 0.001.
+        context: A device or a list. The default is the first GPU, or else the CPU.
+        val_net: The block for validation and prediction, if it is not `net`.
+        val_loss: The loss for validation, if it is not `loss`.
+        batch_processor: Has `fit_batch` and `evaluate_batch`; see `BatchProcessor`.
+        seed: Seeds MXNet, numpy and Python now, and makes Dropout resume exactly.
+        fast_paths: Whether to take the shortcuts that speed a run up and change no result.
+            The default is yes, unless the environment has ESTIMATOR_FAST_PATHS=0.
+
+    Attributes:
+        logger: Writes the estimator's and its handlers' lines to standard output.
+    """
+
+    logger: Any = None
+    seed: int | None = None
+    fast_paths = True
+
+    def __init__(
+        self,
+        net: Any,
+        loss: Any,
+        train_metrics: Any = None,
+        val_metrics: Any = None,
+        initializer: Any = None,
+        trainer: Any = None,
+        context: Any = None,
+        val_net: Any = None,
+        val_loss: Any = None,
+        batch_processor: Any = None,
+        *,
+        seed: int | None = None,
+        fast_paths: bool | None = None,
+    ) -> None:
+        if not hasattr(net, "collect_params"):
+            raise ValueError(f"net must be a gluon.Block, but got {net!r}.")
+        self.net = net
+        self.val_net = net if val_net is None else val_net
+        self.loss = self._check_loss(loss)
+        self.val_loss = self.loss if val_loss is None else self._check_loss(val_loss)
+        self._take_metrics(_checks.check_metrics(train_metrics), _checks.check_metrics(val_metrics))
+        self.logger = logging.Logger("Estimator", logging.INFO)
+        self.logger.addHandler(logging.StreamHandler(sys.stdout))
+        self.context = self._check_context(context)
+        if fast_paths is None:
+            fast_paths = os.environ.get("ESTIMATOR_FAST_PATHS") != "0"
+        self.fast_paths = fast_paths
+        if seed is not None:
+            self.seed = _checks.check_count("seed", seed, least=0)
+            _random.seed_all(self.seed)
+        self._initialize(initializer)
+        self.trainer = self._check_trainer(trainer)
+        self.batch_processor = self._check_batch_processor(batch_processor)
+
+    @property
+    def train_metrics(self) -> list[Any]:
+        return self._train_metrics
+
+    @property
+    def val_metrics(self) -> list[Any]:
+        return self._val_metrics
+
+    @property
+    def history(self) -> History:
+        """The history of the run under way, or of the last one, even if that raised."""
+        return run_of(self).history
+
+    def fit(
+        self,
+        train_data: Any,
+        val_data: Any = None,
+        epochs: int | None = None,
+        event_handlers: Any = None,
+        batches: int | None = None,
+        batch_axis: int = 0,
+    ) -> History:
+        """Train for either so many `epochs` or so many `batches`, and return what was measured.
+
+        The data are each a `DataLoader` or `Batches`, with samples along `batch_axis`. Handlers
+        for stopping, updating, metrics, validation and logging are added to `event_handlers`,
+        the last four unless one of their kind is given.
+        """
+        check_data(train_data, "train_data")
+        if bool(epochs) == bool(batches):
+            raise ValueError(
+                f"fit got epochs={epochs!r} and batches={batches!r}. "
+                "Please specify one and only one of: epochs or batches."
+            )
+        self.max_epoch = _checks.check_period("epochs", epochs)
+        self.max_batch = _checks.check_period("batches", batches)
+        self.batch_axis = batch_axis
+        handlers = self._prepare_default_handlers(val_data, event_handlers)
+        outer = run_of(self)
+        run = self._run = RunState(active=True, handlers=handlers)
+        run.feed = Feed(train_data, self.fast_paths)
+        run.tracker = _tracking.tracker_for(self, "training")
+        plain_update = any(type(handler) is GradientUpdateHandler for handler in handlers)
+        try:
+            with self._placement_checked(self.net, exactly=plain_update):
+                _loop.fit(self, run, batch_axis)
+        finally:
+            # Only the history is kept: handlers and loaders may hold files and processes.
+            self._run = outer if outer.active else RunState(history=run.history)
+        return run.history
+
+    def evaluate(
+        self, val_data: Any, batch_axis: int = 0, event_handlers: Any = None
+    ) -> dict[str, Any]:
+        """Measure `val_metrics` on `val_data`, and return their values by name."""
+        check_data(val_data, "val_data")
+        handlers = self._prepare_default_validation_handlers(event_handlers)
+        with self._placement_checked(self.val_net):
+            return _loop.evaluate(self, val_data, handlers, batch_axis)
+
+    def predict(self, data: Any, batch_axis: int = 0) -> Any:
+        """The validation net's outputs for `data`, joined in order on the CPU.
+
+        Labels are ignored, if there are any. A net with several outputs gives an array for each.
+        """
+        check_data(data, "data")
+        outputs, shapes, throttle = [], [], _loop.Throttle(self)
+        with self._placement_checked(self.val_net), mx.autograd.pause():
+            for batch in Feed(data, self.fast_paths).batches():
+                inputs, pred = forward(self, batch, batch_axis)
+                shapes += [next(arrays_in(shard)).shape for shard in inputs]
+                # Copied even on the CPU: a net with static memory reuses its outputs.
+                copies = map_arrays(lambda array: array.copyto(mx.cpu()), pred)
+                outputs += copies
+                throttle.add(list(arrays_in(copies)))
+        if not outputs:
+            raise ValueError("data yields no batch. Check that its dataset is not empty.")
+        result = map_arrays(lambda *parts: joined(list(parts), shapes, batch_axis), *outputs)
+        for array in arrays_in(result):
+            array.wait_to_read()
+        return result
+
+    def stop(self, reason: str = "stop was called", *, resumable: bool = False) -> None:
+        """End the run after this batch or epoch, with `reason` as `history.stop_reason`.
+
+        Resumed from a checkpoint, the run stays stopped. With `resumable`, it is paused instead:
+        a `CheckpointHandler` saves it at once, and a resume goes on from there.
+        """
+        run = run_of(self)
+        if not run.active:
+            raise RuntimeError("No run is under way. Call stop from a handler, during fit.")
+        run.request_stop(str(reason), Ending.PAUSE if resumable else Ending.FINAL)
+
+    def fit_batch(self, train_batch: Any, batch_axis: int = 0) -> Result:
+        """Compute a batch's gradients, without an update. A subclass may override this."""
+        return self._processor().fit_batch(self, train_batch, batch_axis)
+
+    def evaluate_batch(self, val_batch: Any, batch_axis: int = 0) -> Result:
+        """Run the validation net and loss on a batch. A subclass may override this."""
+        return self._processor().evaluate_batch(self, val_batch, batch_axis)
+
+    def train_step(
+        self, batch: Any, batch_axis: int = 0, *, update: GradientUpdateHandler | None = None
+    ) -> Result:
+        """Train on one batch, for a loop of your own. Returns data, label, pred and loss.
+
+        To clip or accumulate, pass the same `GradientUpdateHandler` as `update` each time.
+        """
+        self.batch_axis = batch_axis
+        update = update or GradientUpdateHandler()
+        update._check_trainer(self.trainer)
+        data, label, pred, loss = self.fit_batch(batch, batch_axis)
+        zero_idle_gradients(self.trainer, data)
+        update.batch_end(self, batch=batch, pred=pred, label=label, loss=loss)
+        return data, label, pred, loss
+
+    def gradients(self, batch: Any, batch_axis: int = 0) -> dict[str, Any]:
+        """The mean gradient of a batch over all devices, by structural name. No step is taken."""
+        self.batch_axis = batch_axis
+        with _trainer.gradients_set_aside(self.trainer):
+            data, _, _, loss = self.fit_batch(batch, batch_axis)
+            zero_idle_gradients(self.trainer, data)
+            return _trainer.mean_gradients(
+                self.net, self.trainer, batch_step_size(self, batch, loss)
+            )
+
+    def load_checkpoint(
+        self,
+        model_dir: str | os.PathLike[str],
+        which: str = "latest",
+        *,
+        model_prefix: str = "model",
+    ) -> str:
+        """Load the weights and optimizer of a checkpoint, and return its name.
+
+        `which` is "latest", "best", or a name such as "model-epoch3batch80".
+        """
+        return loading.load(self, model_dir, model_prefix, which)
+
+    def export(
+        self, path: str | os.PathLike[str], epoch: int = 0, *, example: Any = None
+    ) -> tuple[str, str]:
+        """Write the graph and weights for `SymbolBlock.imports`, and return the two file names.
+
+        A net that has not yet run hybridized needs an `example`: its input, or a list of inputs.
+        """
+        return _export.export(self.val_net, os.fspath(path), epoch, example, self.context[0])
+
+    # Scripts and other libraries call or override the methods below, under MXNet's names.
+
+    def _check_loss(self, loss: Any) -> Any:
+        return _checks.check_loss(loss)
+
+    def _check_context(self, context: Any) -> list[Any]:
+        return _checks.check_context(context)
+
+    def _check_batch_processor(self, batch_processor: Any) -> Any:
+        if batch_processor is None:
+            return BatchProcessor()
+        methods = [getattr(batch_processor, name, None) for name in ("fit_batch", "evaluate_batch")]
+        if not all(map(callable, methods)) or isinstance(batch_processor, type):
+            raise ValueError(
+                "batch_processor must be an object with fit_batch() and evaluate_batch() methods, "
+                f"but got {batch_processor!r}. Pass an instance of a BatchProcessor subclass."
+            )
+        return batch_processor
+
+    def _check_trainer(self, trainer: Any) -> Any:
+        if not trainer:
+            default = mx.gluon.Trainer(self.net.collect_params(), "sgd", {"learning_rate": 0.001})
+            warnings.warn(
+                "No trainer specified, default SGD optimizer with learning rate 0.001 is used.",
+                stacklevel=3,
+            )
+            return default
+        if not isinstance(trainer, mx.gluon.Trainer):
+            raise ValueError(
+                f"Trainer must be a Gluon Trainer instance, but got {trainer!r}. "
+                "Pass gluon.Trainer(net.collect_params(), 'sgd'), say."
+            )
+        return trainer
+
+    def _is_initialized(self) -> bool:
+        parameters = self.net.collect_params().values()
+        return all(each._data is not None or each._deferred_init for each in parameters)
+
+    def _initialize(self, initializer: Any) -> None:
+        if not self._is_initialized():
+            self.net.initialize(**({"init": initializer} if initializer else {}), ctx=self.context)
+        elif initializer:
+            warnings.warn(
+                "Network already fully initialized, skipping initialization. To apply the "
+                "initializer, call net.initialize(init=initializer, force_reinit=True).",
+                stacklevel=3,
+            )
+
+    def _get_data_and_label(
+        self, batch: Any, ctx: Sequence[Any], batch_axis: int = 0
+    ) -> tuple[list[Any], list[Any]]:
+        return BatchProcessor._get_data_and_label(self._default_processor(), batch, ctx, batch_axis)
+
+    def _prepare_default_handlers(self, val_data: Any, event_handlers: Any) -> list[Any]:
+        given = _checks.check_handlers(event_handlers)
+        defaults: list[Any] = [StoppingHandler()]  # it takes its limits from this estimator
+        if _lacks(given, GradientUpdateHandler):
+            defaults.append(GradientUpdateHandler())
+        if _lacks(given, MetricHandler):
+            defaults.append(MetricHandler(self.train_metrics))
+        if val_data is not None and _lacks(given, ValidationHandler) and _is_not_empty(val_data):
+            check_data(val_data, "val_data")
+            defaults.append(ValidationHandler(val_data, self.evaluate))
+        if _lacks(given, LoggingHandler):
+            defaults.append(LoggingHandler(metrics=self.train_metrics))
+        return _in_order(given, defaults, [*self.train_metrics, *self.val_metrics])
+
+    def _prepare_default_validation_handlers(self, event_handlers: Any) -> list[Any]:
+        given = _checks.check_handlers(event_handlers)
+        kinds = [kind for kind in (MetricHandler, LoggingHandler) if _lacks(given, kind)]
+        return _in_order(
+            given, [kind(metrics=self.val_metrics) for kind in kinds], self.val_metrics
+        )
+
+    def _categorize_handlers(self, event_handlers: Sequence[Any]) -> tuple[list[Any], ...]:
+        return tuple(
+            [handler for handler in event_handlers if is_a(handler, mixin)]
+            for mixin in EVENTS.values()
+        )
+
+    def _take_metrics(self, train: list[Any], validation: list[Any]) -> None:
+        self._has_default_metrics = not train and not validation
+        if not validation:
+            copies = [copy.deepcopy(metric) for metric in train]
+            validation = copies or _tracking.default_metrics(self.val_loss, fallback=self.loss)
+        self._train_metrics = train or _tracking.default_metrics(self.loss)
+        self._val_metrics = _tracking.apart_from(train, validation)
+        _tracking.name_for_role(self._train_metrics, "training")
+        _tracking.name_for_role(self._val_metrics, "validation")
+
+    def _default_processor(self) -> BatchProcessor:
+        given = getattr(self, "batch_processor", None)
+        return given if isinstance(given, BatchProcessor) else BatchProcessor()
+
+    def _processor(self) -> Any:
+        """The batch processor, splitting batches as this estimator does if it overrides that."""
+        processor = self.batch_processor
+        overridden = type(self)._get_data_and_label is not Estimator._get_data_and_label
+        if overridden and type(processor) is BatchProcessor:
+            processor = copy.copy(processor)
+            vars(processor)["_get_data_and_label"] = self._get_data_and_label
+        return processor
+
+    @contextmanager
+    def _placement_checked(self, net: Any, exactly: bool = False) -> Iterator[None]:
+        """A step of the user's own may place a net as it likes, so check only if it fails."""
+        methods = ("fit_batch", "evaluate_batch", "_get_data_and_label")
+        if type(self.batch_processor) is BatchProcessor and all(
+            getattr(type(self), name) is getattr(Estimator, name) for name in methods
+        ):
+            _checks.check_placement(net, self.context, exactly)
+        try:
+            yield
+        except RuntimeError as error:
+            if "was not initialized on context" in str(error):
+                _checks.check_placement(net, self.context)
+            raise
+
+
+def _lacks(handlers: list[Any], kind: type) -> bool:
+    return not any(is_a(each, kind) and getattr(each, "_is_main", True) for each in handlers)
+
+
+def _is_not_empty(data: Any) -> bool:
+    return hasattr(data, "shape") or Feed(data, fast=False).length() != 0
+
+
+def _in_order(given: list[Any], defaults: list[Any], known_metrics: list[Any]) -> list[Any]:
+    if defaults:
+        for handler in given:
+            _checks.check_metric_references(handler, known_metrics)
+    return sorted(given + defaults, key=lambda handler: getattr(handler, "priority", 0))

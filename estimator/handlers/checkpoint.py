@@ -1,0 +1,262 @@
+"""Decides when to save a checkpoint, which to keep, and whether to resume."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from .. import _files
+from .._checkpoints import loading, retention
+from .._checkpoints.writer import Audience, Writer, writer_for
+from .._checks import check_count, check_period, check_positive
+from .._compat import is_a, is_ours
+from .._state import Ending, Position, run_of
+from ..events import BatchEnd, EpochEnd, TrainBegin
+from ._watching import Watching
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+
+class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
+    """Save the weights, the optimizer and the state of the run, and resume from them exactly.
+
+    Args:
+        model_dir: The folder, which is made if need be.
+        model_prefix: How file names begin, as in "model-epoch0batch4.params".
+        monitor: The metric, or its name, for `save_best` and `keep_best`.
+        verbose: Above 0, log each save.
+        save_best: Also keep the best model so far as "model-best".
+        mode: "min", "max" or "auto": which way `monitor` is better.
+        epoch_period: Save every so many epochs; None for never.
+        batch_period: Save every so many batches.
+        max_checkpoints: Keep this many of the newest; None for all.
+        resume_from_checkpoint: Go on from the newest checkpoint that verifies, if there is one.
+        minute_period: Also save once this many minutes have passed since the last save.
+        keep_best: Keep this many of the checkpoints with the best `monitor`, however old.
+        background: Whether to sync and commit on a thread, so that the files appear a moment
+            later. The default is yes, unless a handler of your own might look for them.
+
+    Attributes:
+        saved_checkpoints: The names of the newest checkpoints, oldest first.
+    """
+
+    def __init__(
+        self,
+        model_dir: str | os.PathLike[str],
+        model_prefix: str = "model",
+        monitor: Any = None,
+        verbose: int = 0,
+        save_best: bool = False,
+        mode: str = "auto",
+        epoch_period: int | None = 1,
+        batch_period: int | None = None,
+        max_checkpoints: int | None = 5,
+        resume_from_checkpoint: bool = False,
+        *,
+        minute_period: float | None = None,
+        keep_best: int | None = None,
+        background: bool | None = None,
+    ) -> None:
+        self.model_dir, self.model_prefix = model_dir, model_prefix
+        self.monitor, self.save_best, self.verbose = monitor, save_best, verbose
+        self.epoch_period = check_period("epoch_period", epoch_period)
+        self.batch_period = check_period("batch_period", batch_period)
+        self.max_checkpoints = max_checkpoints
+        if max_checkpoints not in (None, math.inf):
+            check_count("max_checkpoints", max_checkpoints, least=0)
+        self.resume_from_checkpoint = resume_from_checkpoint
+        self._minute_period = minute_period and check_positive("minute_period", minute_period)
+        self._keep_best = check_period("keep_best", keep_best)
+        self._background = background
+        self.current_batch = 0
+        self.current_epoch = 0
+        self.saved_checkpoints: list[str] = []
+        self._retention = retention.Retention()
+        self._start, self._lag = Position(), 0
+        self._event: type = BatchEnd
+        self._score: dict[str, Any] | None = None
+        if self._monitors:
+            self._watch(monitor, mode)
+            self.best = self._monitor.worst
+        with _files.saving(model_dir):
+            os.makedirs(model_dir, exist_ok=True)
+
+    @property
+    def best_checkpoints(self) -> dict[str, float]:
+        """The names that `keep_best` keeps, best first, each with its value of `monitor`."""
+        return dict(self._retention.best)
+
+    @property
+    def _monitors(self) -> bool:
+        return bool(self.save_best or self._keep_best)
+
+    def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        run = run_of(estimator)
+        self.current_batch = 0
+        self.current_epoch = 0
+        self._start, self._lag = Position(), 0
+        self._last_save = time.monotonic()
+        if self._monitors:
+            self._bind(estimator)
+            self.best = self._monitor.worst
+            self._retention = retention.Retention(self._keep_best or 0, self._monitor)
+        writer = self._writer(estimator)
+        if self.resume_from_checkpoint:
+            self._resume_from_checkpoint(estimator)
+        run.unscheduled_saves |= bool(self._minute_period)
+        run.at("started", lambda: self._count_from(run.position))
+        run.at("paused", lambda: self._save_pause(estimator))
+        run.at("finishing", writer.wait)
+
+    def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        self._event = BatchEnd
+        self._writer(estimator).report()
+        if self.current_batch == 0:
+            self._save_symbol(estimator)
+        if _is_due(self._start.batch + self.current_batch, self.batch_period):
+            self._save_checkpoint(estimator)
+        elif self._time_is_up():
+            # The best must not depend on the clock, unless nothing else would ever find it.
+            self._save(estimator, scored=not (self.epoch_period or self.batch_period))
+        self.current_batch += 1
+
+    def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        self._event = EpochEnd
+        if _is_due(self._start.epoch + self.current_epoch, self.epoch_period):
+            self._save_checkpoint(estimator)
+        self.current_epoch += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"monitor": self._monitor.state_dict()} if self._monitors else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._monitors and state:
+            self._monitor.load_state_dict(state["monitor"])
+
+    # Subclasses call or override `_save_checkpoint`, `_save_symbol`, `_save_params_and_trainer`
+    # and `_resume_from_checkpoint`, which are MXNet's names.
+
+    def _save_checkpoint(self, estimator: Estimator) -> None:
+        self._save(estimator, scored=True)
+
+    def _save(self, estimator: Estimator, scored: bool) -> None:
+        if not run_of(estimator).may_save():
+            return
+        epoch = self._start.epoch + self.current_epoch
+        batch = self._start.batch + self.current_batch
+        lag = self._lag if self._event is EpochEnd else 0
+        name = f"{self.model_prefix}-epoch{epoch}batch{max(batch - lag, 0)}"
+        value = self._monitor.fresh_value() if self._monitors and scored else None
+        self._score = None if value is None else retention.score(self._monitor, value)
+        improved = self.save_best and value is not None and self.monitor_op(value, self.best)
+        if improved:  # first, so that a resume from the numbered one never lacks it
+            self._save_params_and_trainer(estimator, f"{self.model_prefix}-best")
+        self._save_params_and_trainer(estimator, name)
+        lines = [
+            f"trained total {batch + (self._event is BatchEnd)} batches, "
+            f"saving model at {self.model_dir} with prefix: {name}"
+        ]
+        if improved and value is not None:
+            lines.append(
+                f"{self._monitor.name} improved from {self.best:0.5f} to {value:0.5f}, updating "
+                f"best model at {self.model_dir} with prefix: {self.model_prefix}-best"
+            )
+            self.best = value
+        elif self.save_best and value is not None:
+            lines.append(
+                f"{self._monitor.name} did not improve from {self.best:0.5f}, "
+                "skipping updating best model"
+            )
+        for line in lines if self.verbose > 0 else ():
+            estimator.logger.info("[Epoch %d] CheckpointHandler: %s", epoch, line)
+
+    def _save_symbol(self, estimator: Estimator) -> None:
+        path = os.path.join(self.model_dir, f"{self.model_prefix}-symbol.json")
+        if graph := getattr(estimator.net, "_cached_graph", None):
+            with _files.replacing(path) as staged:
+                staged.write_text(graph[1].tojson())
+        else:
+            estimator.logger.info(
+                "Model architecture(symbol file) is not saved, please use HybridBlock to construct "
+                "your model, and call net.hybridize() before passing to Estimator in order to "
+                "save model architecture as %s.",
+                path,
+            )
+
+    def _save_params_and_trainer(self, estimator: Estimator, file_prefix: str) -> None:
+        writer, score = self._writer(estimator), self._score
+        name = os.path.basename(file_prefix)
+
+        def expired() -> list[str]:
+            if name == writer.store.best_name:
+                return []
+            return self._retention.add(self.saved_checkpoints, name, score, self.max_checkpoints)
+
+        writer.save(estimator, name, score, self._audience(estimator), expired)
+        self._last_save = time.monotonic()
+
+    def _resume_from_checkpoint(self, estimator: Estimator) -> None:
+        run, store = run_of(estimator), self._writer(estimator).store
+        limit, unit = ("max_epoch", "epochs") if estimator.max_epoch else ("max_batch", "batches")
+        total = getattr(estimator, limit)
+        self.trained_epoch = self.trained_batch = -1
+        # With resume on, MXNet numbers the batches in an epoch's checkpoint from 0.
+        self._lag = int(unit == "epochs" and not self.batch_period)
+        found = loading.newest_usable(estimator, store)
+        self.saved_checkpoints[:] = self._retention.take_stock(store, found)
+        if self.save_best:
+            self.best = retention.best_so_far(store, self._monitor)
+        if run.resumed:  # by another handler
+            return
+        if found is None:
+            message = "CheckpointHandler: No checkpoint found, training from scratch for %d %s"
+            estimator.logger.info(message, total, unit)
+            return
+        epoch, batch = self.trained_epoch, self.trained_batch = found.numbers
+        loading.resume(estimator, found, self.epoch_period, self.batch_period)
+        self._lag = int(self._lag and run.position.batch == batch + 1)
+        left = max(total - (run.position.epoch if unit == "epochs" else run.position.batch), 0)
+        setattr(estimator, limit, left)
+        if not left:
+            run.request_stop(f"reached the limit of {total} {unit}", Ending.LIMIT)
+        estimator.logger.warning(
+            f"CheckpointHandler: Checkpoint resumed from epoch {epoch} batch {batch}, "
+            f"continue to train for {0 if run.stop else left} {unit} "
+        )
+
+    def _writer(self, estimator: Estimator) -> Writer:
+        return writer_for(run_of(estimator), self.model_dir, self.model_prefix)
+
+    def _audience(self, estimator: Estimator) -> Audience:
+        handlers = run_of(estimator).handlers
+        turn = next((i for i, each in enumerate(handlers) if each is self), len(handlers))
+        later = [each for each in handlers[turn + 1 :] if is_a(each, self._event)]
+        background = all(map(is_ours, handlers)) if self._background is None else self._background
+        return Audience(later, not all(map(is_ours, [self, *later])), background)
+
+    def _count_from(self, position: Position) -> None:
+        self._start = dataclasses.replace(position)
+
+    def _time_is_up(self) -> bool:
+        return time.monotonic() - self._last_save >= 60 * (self._minute_period or math.inf)
+
+    def _save_pause(self, estimator: Estimator) -> None:
+        run, writer = run_of(estimator), self._writer(estimator)
+        position, self._score = run.position, None
+        here = (position.epoch, position.batch)
+        if here in (writer.saved_at, (self._start.epoch, self._start.batch)) or not run.may_save():
+            return
+        if position.batch_in_epoch:
+            name = f"epoch{position.epoch}batch{position.batch - 1}"
+        else:
+            name = f"epoch{position.epoch - 1}batch{max(position.batch - self._lag, 0)}"
+        self._save_params_and_trainer(estimator, f"{self.model_prefix}-{name}")
+        run.reach("event_done")
+
+
+def _is_due(done: int, period: int | None) -> bool:
+    return period is not None and period > 0 and (done + 1) % period == 0

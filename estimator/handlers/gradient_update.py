@@ -1,0 +1,149 @@
+"""Turns gradients into a step of the optimizer."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from .. import _fast, _gradients, _trainer
+from .._checks import check_count, check_positive
+from .._fast.step import step
+from .._shards import step_size
+from .._state import run_of
+from ..batch_processor import first_input
+from ..events import BatchEnd
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+
+def batch_step_size(estimator: Any, batch: Any, loss: Any) -> int:
+    losses = loss if isinstance(loss, (list, tuple)) else [loss]
+    axis = getattr(estimator, "batch_axis", 0)
+    return step_size(list(losses), first_input(estimator, batch) if axis else None, axis)
+
+
+class GradientUpdateHandler(BatchEnd):
+    """Update the weights after each batch.
+
+    Args:
+        priority: Lower than that of any handler that is to see the new weights.
+        accumulate: Update once in so many batches, as though they were one. The batches left
+            over at the end of an epoch make a last, smaller step.
+        clip_value: Limit each element of the mean gradient to this size.
+        clip_norm: Limit each parameter's mean gradient to this L2 norm.
+        clip_global_norm: Limit the L2 norm of all the mean gradients together.
+        skip_nonfinite: Skip a step whose gradient holds NaN or infinity. This waits each step.
+        ignore_stale_grad: Leave alone the parameters that a batch did not use.
+
+    Attributes:
+        skipped_steps: How many steps `skip_nonfinite` has skipped in this run.
+    """
+
+    # On the class, because subclasses need not call __init__.
+    _accumulate = 1
+    _clipping = _gradients.Clipping()
+    _skip_nonfinite = False
+    _ignore_stale_grad = False
+    _sums: _gradients.GradientSums | None = None
+    skipped_steps = 0
+
+    def __init__(
+        self,
+        priority: float = -2000,
+        *,
+        accumulate: int = 1,
+        clip_value: float | None = None,
+        clip_norm: float | None = None,
+        clip_global_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        ignore_stale_grad: bool = False,
+    ) -> None:
+        self.priority = priority
+        self._accumulate = check_count("accumulate", accumulate)
+        self._clipping = _gradients.Clipping(clip_value, clip_norm, clip_global_norm)
+        for name, limit in self._clipping.given().items():
+            check_positive(name, limit)
+        self._skip_nonfinite = skip_nonfinite
+        self._ignore_stale_grad = ignore_stale_grad
+
+    def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        size = batch_step_size(estimator, kwargs.get("batch"), kwargs["loss"])
+        if self._accumulate == 1:
+            self._step(estimator, size)
+            return
+        self._sums = self._sums or _gradients.GradientSums(estimator)
+        self._sums.add(size)
+        if self._sums.batches >= self._accumulate:
+            self.flush(estimator)
+
+    def flush(self, estimator: Estimator) -> None:
+        """Step now with the batches accumulated so far, if any. `fit` does so after each epoch."""
+        if self._sums is not None and self._sums.batches:
+            self._step(estimator, self._sums.hand_over())
+
+    def state_dict(self) -> dict[str, Any]:
+        sums = self._sums and self._sums.state_dict()
+        return {"skipped_steps": self.skipped_steps, "sums": sums}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.skipped_steps = state["skipped_steps"]
+        if state["sums"] and self._sums:
+            self._sums.load_state_dict(state["sums"])
+
+    def _attach(self, estimator: Estimator) -> None:
+        self._check_trainer(estimator.trainer)
+        self.skipped_steps = 0
+        if self._accumulate > 1:
+            self._sums = _gradients.GradientSums(estimator)
+            run = run_of(estimator)
+            run.at_every("batches_done", lambda: self.flush(estimator))
+            run.cleanup.callback(setattr, self, "_sums", None)
+
+    def _options(self, trainer: Any) -> list[str]:
+        """The settings that must see the reduced gradients before any weight changes."""
+        flags = {
+            "skip_nonfinite": self._skip_nonfinite,
+            "ignore_stale_grad": self._ignore_stale_grad,
+            "AMP loss scaling": hasattr(trainer, "_amp_loss_scaler"),
+        }
+        return [*self._clipping.given(), *(name for name, flag in flags.items() if flag)]
+
+    def _check_trainer(self, trainer: Any) -> None:
+        if options := self._options(trainer):
+            _trainer.update_on_devices(trainer, " and ".join(options))
+
+    def _step(self, estimator: Estimator, size: int) -> None:
+        trainer = estimator.trainer
+        if self._ignore_stale_grad:
+            _gradients.even_out_stale(trainer)
+        if self._skip_nonfinite or self._clipping.given():
+            self._guarded_step(trainer, size)
+        elif self._ignore_stale_grad:
+            trainer.step(size, ignore_stale_grad=True)
+        elif not (_fast.enabled(estimator) and step(estimator, size)):
+            trainer.step(size)
+        for parameter in trainer._params:
+            if parameter._grad_req == "add":
+                parameter.zero_grad()
+
+    def _guarded_step(self, trainer: Any, size: int) -> None:
+        trainer.allreduce_grads()
+        parameters = _gradients.fresh(trainer)
+        scaled = hasattr(trainer, "_amp_loss_scaler")
+        finite = not (self._skip_nonfinite or scaled) or _gradients.all_finite(parameters)
+        if finite:
+            self._clipping.apply(parameters, trainer._scale / size)
+        elif self._skip_nonfinite:
+            if not (self.skipped_steps or scaled):
+                warnings.warn(
+                    "A gradient holds NaN or infinity, so its step was skipped. "
+                    "The handler's skipped_steps counts these.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            self.skipped_steps += 1
+        if finite or scaled:  # AMP's scaler skips the step itself, and lowers the scale
+            trainer.update(size, ignore_stale_grad=self._ignore_stale_grad)
+        if not finite:
+            _gradients.mark_used(parameters)

@@ -1,0 +1,137 @@
+"""Writes a run's progress to the estimator's logger, in MXNet's formats."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import time
+from typing import TYPE_CHECKING, Any
+
+from .._checks import check_metrics
+from .._shards import length_along
+from .._state import run_of
+from ..batch_processor import first_input
+from ..events import BatchBegin, BatchEnd, EpochBegin, EpochEnd, TrainBegin, TrainEnd
+from ..history import plain
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+
+def format_rate(rate: float) -> str:
+    """Four decimals, unless they would be more than 5% off."""
+    return f"{rate:.4f}" if abs(round(rate, 4) - rate) <= 0.05 * abs(rate) else f"{rate:.4g}"
+
+
+class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, BatchEnd):
+    """Log `metrics` after each epoch and, if `log_interval` is a number, every so many batches."""
+
+    _only_reports = True
+    log_interval_time: float
+
+    def __init__(
+        self, log_interval: int | str = "epoch", metrics: Any = None, priority: float = math.inf
+    ) -> None:
+        super().__init__()
+        if isinstance(log_interval, numbers.Integral) and int(log_interval) > 0:
+            log_interval = int(log_interval)
+        elif log_interval != "epoch":
+            raise ValueError(
+                f"log_interval is {log_interval!r}, but must be 'epoch' or an integer above 0."
+            )
+        self.log_interval = log_interval
+        self.metrics = check_metrics(metrics)
+        self.priority = priority
+        self._reset_counters()
+
+    def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        self.train_start = time.time()
+        estimator.logger.info(
+            "Training begin: using optimizer %s with current learning rate %s ",
+            type(estimator.trainer.optimizer).__name__,
+            format_rate(estimator.trainer.learning_rate),
+        )
+        if estimator.max_epoch or estimator.max_batch is None:
+            estimator.logger.info("Train for %d epochs.", estimator.max_epoch)
+        else:
+            estimator.logger.info("Train for %d batches.", estimator.max_batch)
+        self._reset_counters()
+        run = run_of(estimator)
+
+        def continue_counting() -> None:
+            if run.resumed:
+                self.current_epoch = run.position.epoch
+                self.batch_index = run.position.batch_in_epoch
+
+        run.at("started", continue_counting)
+
+    def train_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        seconds = int(time.time() - self.train_start)
+        head = f"Train finished using total {seconds}s with {self.current_epoch} epochs. "
+        self._log(estimator, head)
+
+    def epoch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        self.epoch_start = time.time()
+        run = run_of(estimator)
+        if not run.evaluating:
+            rate = format_rate(estimator.trainer.learning_rate)
+            estimator.logger.info(
+                "[Epoch %d] Begin, current learning rate: %s", self.current_epoch, rate
+            )
+            return
+        if run.active:
+            self.current_epoch = run.epoch
+        estimator.logger.info("Validation Begin")
+
+    def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        values = self._values()  # first, so that the time includes the work still queued
+        seconds = time.time() - self.epoch_start
+        self._log(estimator, f"[Epoch {self.current_epoch}] Finished in {seconds:.3f}s, ", values)
+        self.current_epoch += 1
+        self.batch_index = 0
+
+    def batch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        if isinstance(self.log_interval, int):
+            self.batch_start = time.time()
+
+    def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        if isinstance(self.log_interval, int):
+            self.processed_samples += _samples(estimator, kwargs["batch"])
+            values = self._values() if self.batch_index % self.log_interval == 0 else None
+            self.log_interval_time += time.time() - self.batch_start
+            if values is not None:
+                head = (
+                    f"[Epoch {self.current_epoch}][Batch {self.batch_index}]"
+                    f"[Samples {self.processed_samples}] "
+                    f"time/interval: {self.log_interval_time:.3f}s "
+                )
+                self._log(estimator, head, values)
+                self.log_interval_time = 0.0
+        self.batch_index += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"processed_samples": self.processed_samples}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.processed_samples = state["processed_samples"]
+
+    def _reset_counters(self) -> None:
+        self.current_epoch = 0
+        self.batch_index = 0
+        self.processed_samples = 0
+        self.log_interval_time = 0.0
+
+    def _values(self) -> str:
+        pairs = (pair for metric in self.metrics for pair in metric.get_name_value())
+        values = ((name, plain(value)) for name, value in pairs)
+        return ", ".join(f"{name}: {x:.4f}" for name, x in values if isinstance(x, numbers.Real))
+
+    def _log(self, estimator: Estimator, head: str, values: str | None = None) -> None:
+        estimator.logger.info((head + (self._values() if values is None else values)).rstrip(", "))
+
+
+def _samples(estimator: Estimator, batch: Any) -> int:
+    data, axis = first_input(estimator, batch), run_of(estimator).evaluation_axis
+    if data is None:
+        return 0
+    return length_along(data, getattr(estimator, "batch_axis", 0) if axis is None else axis)

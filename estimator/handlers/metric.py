@@ -1,0 +1,28 @@
+"""Feeds each batch to the metrics."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from .._checks import check_metrics
+from .._tracking import update_metric
+from ..events import BatchEnd, EpochBegin
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+
+class MetricHandler(EpochBegin, BatchEnd):
+    """Reset `metrics` as an epoch begins, and update them after each batch."""
+
+    def __init__(self, metrics: Any, priority: float = -1000) -> None:
+        self.metrics = check_metrics(metrics)
+        self.priority = priority
+
+    def epoch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        for metric in self.metrics:
+            metric.reset()
+
+    def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        for metric in self.metrics:
+            update_metric(metric, kwargs["label"], kwargs["pred"], kwargs["loss"])

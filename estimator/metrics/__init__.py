@@ -1,0 +1,48 @@
+"""Compiled metrics. Those that `mx.metric` also has are subclasses of their namesakes."""
+
+from ._accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
+from ._auc import AUC
+from ._binary import F1, MCC
+from ._classes import PCC, ConfusionMatrix, Fbeta, Precision, Recall
+from ._losses import CrossEntropy, Loss, NegativeLogLikelihood, Perplexity
+from ._registry import CompositeEvalMetric, create
+from ._regression import (
+    MAE,
+    MSE,
+    R2,
+    RMSE,
+    MeanCosineSimilarity,
+    MeanPairwiseDistance,
+    PearsonCorrelation,
+)
+
+__all__ = [
+    "AUC",
+    "F1",
+    "MAE",
+    "MCC",
+    "MSE",
+    "PCC",
+    "R2",
+    "RMSE",
+    "Accuracy",
+    "BinaryAccuracy",
+    "CompositeEvalMetric",
+    "ConfusionMatrix",
+    "CrossEntropy",
+    "Fbeta",
+    "Loss",
+    "MeanCosineSimilarity",
+    "MeanPairwiseDistance",
+    "NegativeLogLikelihood",
+    "PearsonCorrelation",
+    "Perplexity",
+    "Precision",
+    "Recall",
+    "TopKAccuracy",
+    "create",
+]
+
+# Pickles then name this module, and go on loading wherever the classes move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

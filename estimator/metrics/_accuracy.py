@@ -1,0 +1,117 @@
+"""The share of predictions that are right."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from .._compat import mx_metric
+from .._metrics import Kernel, Rule
+from ._base import Compiled, Setting
+from ._plan import Plan, Shape, along_axis, elementwise, mismatch, same_layout, scores
+
+_FRACTIONS = (
+    "was given fractional predictions shaped like the labels, and truncates them to class "
+    "indices. For one score a sample, use estimator.metrics.BinaryAccuracy."
+)
+
+
+def _ranked(label: Shape, pred: Shape, axis: int, k: int, sparse_label: bool) -> Plan:
+    if sparse_label:
+        plan = scores(Kernel.TOP_K, label, pred, axis)
+    elif same_layout(label, pred):
+        plan = along_axis(Kernel.TOP_K, pred, axis)._replace(label_rule=Rule.ARGMAX)
+    else:
+        raise mismatch(label, pred, "With sparse_label=False, give one-hot labels.")
+    return plan._replace(number=min(k, plan.classes))
+
+
+class Accuracy(Compiled, mx_metric.Accuracy):
+    """How often the label has the highest score along `axis`. The lower index wins a tie.
+
+    Predictions shaped like the labels are class indices. With `sparse_label=False`, the labels
+    are one-hot.
+    """
+
+    axis = Setting(1)
+    sparse_label = Setting(True)
+    _notice = _FRACTIONS
+
+    def __init__(
+        self,
+        axis: int = 1,
+        name: str = "accuracy",
+        output_names: Any = None,
+        label_names: Any = None,
+        *,
+        sparse_label: bool = True,
+    ) -> None:
+        super().__init__(axis, name, output_names, label_names)
+        self._configure(sparse_label=sparse_label)
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        if self.sparse_label and (label == pred or (len(pred) == 1 and same_layout(label, pred))):
+            return Plan(Kernel.MATCH, prod(pred))
+        plan = _ranked(label, pred, self.axis, 1, self.sparse_label)
+        if plan.classes == 1:
+            self._warn_once(
+                "was given one score a sample, so it predicts class 0 throughout. "
+                "Use estimator.metrics.BinaryAccuracy."
+            )
+        return plan
+
+
+class TopKAccuracy(Compiled, mx_metric.TopKAccuracy):
+    """How often the label is among the `top_k` highest scores. The lower index wins a tie."""
+
+    top_k = Setting(1)
+    axis = Setting(1)
+    sparse_label = Setting(True)
+    _notice = _FRACTIONS
+
+    def __init__(
+        self,
+        top_k: int = 1,
+        name: str = "top_k_accuracy",
+        output_names: Any = None,
+        label_names: Any = None,
+        *,
+        axis: int = 1,
+        sparse_label: bool = True,
+    ) -> None:
+        super().__init__(top_k, name, output_names, label_names)
+        self._configure(axis=axis, sparse_label=sparse_label)
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        if len(pred) == 1:
+            return elementwise(Kernel.MATCH, label, pred)
+        return _ranked(label, pred, self.axis, self.top_k, self.sparse_label)
+
+
+class BinaryAccuracy(Compiled):
+    """How often `score > threshold` agrees with a label of 0 or 1. For logits, use threshold 0."""
+
+    threshold = Setting(0.5)
+    _soft_labels = Setting(False)
+    _valid_labels = "Labels must be 0 or 1."
+
+    def __init__(
+        self,
+        name: str = "binary_accuracy",
+        output_names: Any = None,
+        label_names: Any = None,
+        threshold: float = 0.5,
+    ) -> None:
+        super().__init__(name, output_names, label_names, has_global_stats=True)
+        self._configure(threshold=threshold)
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        if prod(label) != prod(pred):
+            raise mismatch(label, pred, "Give one score for each label, or use Accuracy.")
+        return Plan(
+            Kernel.MATCH,
+            prod(pred),
+            pred_rule=Rule.THRESHOLD,
+            number=self.threshold,
+            limit=0 if self._soft_labels else 2,
+        )

@@ -1,0 +1,280 @@
+"""What every compiled metric shares.
+
+`update` only queues work. The results are folded into the attributes of MXNet's own metric
+class when one of them is read, so MXNet's `get` and any subclass see what they expect.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import cached_property, reduce
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from .._compat import NDArray, mx, mx_metric
+from .._metrics import Accumulator, Fault, bind, force_device_route, set_array_type
+from ._arrays import as_array, as_list
+from ._device import DeviceSums, Partial, reduces_on_device
+from ._plan import Plan, Shape, mismatch
+
+_Metric = TypeVar("_Metric", bound="Compiled")
+
+
+def _address_of(*names: str) -> int:
+    functions = (getattr(mx.base._LIB, name, None) for name in names)
+    function = next((function for function in functions if function is not None), None)
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+set_array_type(NDArray)
+_reads_every_layout = bind(_address_of, mx.base.check_call)
+if not _reads_every_layout and "MKLDNN" in {
+    feature.name for feature in mx.runtime.feature_list() if feature.enabled
+}:
+    force_device_route(True)  # operators can read what the kernels could not
+
+
+class _Attribute:
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __set__(self, metric: Compiled, value: Any) -> None:
+        metric._settle()
+        metric.__dict__[self.name] = value
+
+
+class Total(_Attribute):
+    """An attribute that queued updates add to. Reading it waits for them."""
+
+    def __get__(self, metric: Compiled | None, owner: type | None = None) -> Any:
+        if metric is None:
+            return self
+        metric._settle()
+        try:
+            return vars(metric)[self.name]
+        except KeyError:
+            raise AttributeError(self.name) from None
+
+
+class Setting(_Attribute):
+    """An attribute that plans depend on. The default serves MXNet's objects, which may lack it."""
+
+    def __init__(self, default: Any = None) -> None:
+        self.default = default
+
+    def __get__(self, metric: Compiled | None, owner: type | None = None) -> Any:
+        return self if metric is None else vars(metric).get(self.name, self.default)
+
+    def __set__(self, metric: Compiled, value: Any) -> None:
+        super().__set__(metric, value)
+        metric._accumulator.forget_plans()
+
+
+def padded_sum(first: Any, second: Any) -> Any:
+    """Add numbers, or arrays that have grown to different sizes."""
+    if np.ndim(first) == 0:
+        return first + second
+    total = np.zeros(np.maximum(first.shape, second.shape), np.result_type(first, second))
+    for part in (first, second):
+        total[tuple(slice(size) for size in part.shape)] += part
+    return total
+
+
+def added(partials: Sequence[np.ndarray]) -> np.ndarray:
+    return reduce(padded_sum, partials)
+
+
+def one_of(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    if value not in choices:
+        raise ValueError(
+            f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}."
+        )
+    return value
+
+
+class Compiled(mx_metric.EvalMetric):
+    """A metric whose sums are filled by a kernel on the host, or by operators on a device."""
+
+    num_inst = Total()
+    sum_metric = Total()
+    global_num_inst = Total()
+    global_sum_metric = Total()
+
+    # The attributes that make up the state; a dot reaches into one.
+    _state: ClassVar[tuple[str, ...]] = (
+        "num_inst",
+        "sum_metric",
+        "global_num_inst",
+        "global_sum_metric",
+    )
+    _labelled: ClassVar[bool] = True
+    _valid_labels = "Labels must be class indices, from 0 to one below the number of classes."
+    _valid_predictions = "Give class indices, or a score for each class."
+    _notice = ""
+
+    @cached_property
+    def _accumulator(self) -> Accumulator:
+        return Accumulator()
+
+    def update(self, labels: Any, preds: Any) -> None:
+        """Add a batch, without waiting for it: an array each, or lists with one for each device."""
+        self._accumulator.add(self, labels, preds)
+
+    def reset(self) -> None:
+        self._accumulator.discard()
+        super().reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counts so far, as numbers and lists that JSON can hold."""
+        return {name: np.asarray(self._read(name)).tolist() for name in self._state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the counts with those from `state_dict` of a metric of the same kind."""
+        if set(state) != set(self._state):
+            raise ValueError(
+                f"{type(self).__name__} keeps {sorted(self._state)}, but the state holds "
+                f"{sorted(state)}. Load the state of the same kind of metric."
+            )
+        self._accumulator.discard()
+        for name, value in state.items():
+            self._write(name, np.array(value) if isinstance(value, list) else value)
+
+    def merge(self: _Metric, other: _Metric) -> _Metric:
+        """Add the counts of `other`, as though its batches had been given to this metric."""
+        mine, theirs = self._identity(), getattr(other, "_identity", lambda: type(other))()
+        if mine != theirs:
+            raise ValueError(
+                f"Cannot merge {theirs} into {mine}. Merge metrics from estimator.metrics that "
+                "are of one kind and have the same settings."
+            )
+        self._merge(other)
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        self._settle()
+        state = dict(vars(self))
+        state.pop("_accumulator", None)
+        return object.__new__, (state.pop("_lent_by", type(self)),), state
+
+    # What a metric defines.
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        raise NotImplementedError
+
+    def _fold(self, partials: list[np.ndarray], updates: int) -> None:
+        """Add the sums from the host and from each device to the attributes."""
+        total, count = added(partials)
+        self._add(total, count)
+
+    def _merge(self, other: Any) -> None:
+        for name in self._state:
+            self._write(name, padded_sum(self._read(name), other._read(name)))
+
+    def _align(self, label: Any, pred: Any) -> tuple[Any, Any]:
+        return label, pred
+
+    # Helpers for those.
+
+    def _add(self, total: float, count: float) -> None:
+        state = self.__dict__
+        state["sum_metric"] += total
+        state["global_sum_metric"] += total
+        state["num_inst"] += int(count)
+        state["global_num_inst"] += int(count)
+
+    def _configure(self, **settings: Any) -> None:
+        """Take settings that MXNet lacks. `get_config` lists only those off their default."""
+        for name, value in settings.items():
+            setattr(self, name, value)
+            if value != getattr(type(self), name).default:
+                self._kwargs[name] = value
+
+    def _warn_once(self, message: str) -> None:
+        if not self._accumulator.warned:
+            self._accumulator.warned = True
+            warnings.warn(f"Metric {self.name!r} {message}", stacklevel=2)
+
+    def _read(self, path: str) -> Any:
+        return reduce(getattr, path.split("."), self)
+
+    def _write(self, path: str, value: Any) -> None:
+        *owners, name = path.split(".")
+        setattr(reduce(getattr, owners, self), name, value)
+
+    def _identity(self) -> str:
+        cls = type(self)
+        kind = next(base for base in cls.__mro__ if base.__module__.startswith(__package__))
+        names = [name for name in dir(cls) if isinstance(getattr(cls, name), Setting)]
+        settings = ", ".join(f"{name.lstrip('_')}={getattr(self, name)!r}" for name in names)
+        return f"{kind.__name__}({settings})"
+
+    def _settle(self) -> None:
+        """Wait for the queued updates, and fold them in. A bad value among them raises here."""
+        accumulator = self._accumulator
+        updates, devices = accumulator.updates, accumulator.devices
+        if not updates:
+            return
+        host = accumulator.take_host()
+        partials = [] if host is None else [Partial(*host)]
+        partials += [] if devices is None else devices.finish()
+        if sums := [partial.sums for partial in partials if partial.sums.size]:
+            self._fold(sums, updates)
+        for partial in partials:
+            if partial.failure is not None:
+                raise partial.failure
+            if partial.fault:
+                raise self._error(partial)
+            if partial.notice:
+                self._warn_once(self._notice)
+
+    def _error(self, partial: Partial) -> Exception:
+        if partial.fault == Fault.NO_MEMORY:
+            return MemoryError(
+                f"Metric {self.name!r} could not allocate {partial.bad_value:.0f} sums. "
+                "Use fewer classes, or a metric that keeps no matrix."
+            )
+        bad_label = partial.fault == Fault.BAD_LABEL
+        return ValueError(
+            f"Metric {self.name!r} was given the {'label' if bad_label else 'prediction'} "
+            f"{partial.bad_value:.10g}, and left that batch out. "
+            + (self._valid_labels if bad_label else self._valid_predictions)
+        )
+
+    # Called by the accumulator, off its fast path.
+
+    def _as_lists(self, labels: Any, preds: Any) -> tuple[list[Any], list[Any]]:
+        labels, preds = as_list(labels), as_list(preds)
+        if self._labelled and len(labels) != len(preds):
+            raise ValueError(
+                f"Shape of labels {len(labels)} does not match shape of predictions {len(preds)}. "
+                "Give one array of labels for each array of predictions."
+            )
+        return labels, preds
+
+    def _prepare(self, label: Any, pred: Any) -> tuple[Any, Any, Plan | None]:
+        pred = as_array(pred, "predictions")
+        if not self._labelled:
+            return None, pred, self._plan((), pred.shape) if pred.size else None
+        label = as_array(label, "labels")
+        if not (label.size and pred.size):
+            if label.size or pred.size:
+                raise mismatch(label.shape, pred.shape, "Only one of them is empty.")
+            return label, pred, None
+        label, pred = self._align(label, pred)
+        return label, pred, self._plan(label.shape, pred.shape)
+
+    def _add_on_device(self, plan: Plan, label: Any, pred: Any) -> bool:
+        if not reduces_on_device(plan):
+            return False
+        accumulator = self._accumulator
+        if accumulator.devices is None:
+            accumulator.devices = DeviceSums()
+        accumulator.devices.add(plan, label, pred, accumulator.updates)
+        return True
+
+    @staticmethod
+    def _to_host(array: Any) -> Any:
+        return array if array is None else array.as_in_context(mx.cpu())

@@ -1,0 +1,125 @@
+"""MXNet's F1 and MCC, which score two classes from four counts."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .._compat import mx_metric
+from .._metrics import Kernel
+from ._base import Compiled, Setting, Total, added
+from ._plan import Plan, Shape, scores
+
+_COUNTS = ("true_negatives", "false_positives", "false_negatives", "true_positives")
+
+
+def _state_names(holder: str) -> tuple[str, ...]:
+    counts = (f"{holder}.{scope}{name}" for scope in ("", "global_") for name in _COUNTS)
+    return (*Compiled._state, *counts)
+
+
+class _Binary(Compiled):
+    axis = Setting(1)
+    _holder: ClassVar[str]  # the attribute in which MXNet keeps the counts
+    _valid_labels = "It only supports binary classification; for more classes, use Fbeta or PCC."
+
+    @staticmethod
+    def _score(tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
+        raise NotImplementedError
+
+    @property
+    def _by_batch(self) -> bool:
+        raise NotImplementedError
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        plan = scores(Kernel.BINARY_COUNTS, label, pred, self.axis)
+        if plan.classes == 1:
+            self._warn_once(
+                "was given one score a sample, so it predicts class 0 throughout. "
+                "Use estimator.metrics.Fbeta, which takes a threshold."
+            )
+        return plan._replace(per_update=self._by_batch)
+
+    def _fold(self, partials: list[np.ndarray], updates: int) -> None:
+        counts = added(partials).reshape(-1, 4)
+        if self._by_batch:
+            counts = counts[counts.any(axis=1)]
+            self._add(self._score(*counts.T).sum(), len(counts))
+            return
+        held = vars(getattr(self, self._holder))
+        for name, count in zip(_COUNTS, counts[0]):
+            held[name] += int(count)
+            held["global_" + name] += int(count)
+        self._rescore()
+
+    def _merge(self, other: Any) -> None:
+        super()._merge(other)
+        if not self._by_batch:
+            self._rescore()
+
+    def _rescore(self) -> None:
+        held = vars(getattr(self, self._holder))
+        for scope in ("", "global_"):
+            counts = [held[scope + name] for name in _COUNTS]
+            self.__dict__[scope + "num_inst"] = sum(counts)
+            self.__dict__[scope + "sum_metric"] = self._score(*map(float, counts)) * sum(counts)
+
+
+class F1(_Binary, mx_metric.F1):
+    """The F1 score of class 1. `average="macro"` is a mean over batches; "micro" pools samples."""
+
+    average = Setting("macro")
+    metrics = Total()
+    _holder = "metrics"
+    _state = _state_names(_holder)
+
+    def __init__(
+        self,
+        name: str = "f1",
+        output_names: Any = None,
+        label_names: Any = None,
+        average: str = "macro",
+        *,
+        axis: int = 1,
+    ) -> None:
+        super().__init__(name, output_names, label_names, average)
+        self._configure(axis=axis)
+
+    @property
+    def _by_batch(self) -> bool:
+        return self.average == "macro"
+
+    @staticmethod
+    def _score(tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
+        return 2 * tp / np.maximum(2 * tp + fp + fn, 1)
+
+
+class MCC(_Binary, mx_metric.MCC):
+    """Matthews correlation. `average="macro"` is a mean over batches; "micro" pools samples."""
+
+    _average = Setting("macro")
+    _metrics = Total()
+    _holder = "_metrics"
+    _state = _state_names(_holder)
+
+    def __init__(
+        self,
+        name: str = "mcc",
+        output_names: Any = None,
+        label_names: Any = None,
+        average: str = "macro",
+        *,
+        axis: int = 1,
+    ) -> None:
+        super().__init__(name, output_names, label_names, average)
+        self._configure(axis=axis)
+
+    @property
+    def _by_batch(self) -> bool:
+        return self._average == "macro"
+
+    @staticmethod
+    def _score(tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
+        margins = (tp + fp) * (tp + fn) * (tn + fp) * (tn + fn)
+        return (tp * tn - fp * fn) / np.sqrt(np.maximum(margins, 1))

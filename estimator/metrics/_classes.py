@@ -1,0 +1,258 @@
+"""Metrics that count by class: precision, recall, F-beta, the confusion matrix and PCC."""
+
+from __future__ import annotations
+
+from math import isqrt, prod
+from typing import Any
+
+import numpy as np
+
+from .._compat import mx_metric
+from .._metrics import Kernel, Rule
+from ._base import Compiled, Setting, Total, added, one_of, padded_sum
+from ._device import MAX_CLASSES, MAX_MATRIX_SIDE
+from ._plan import Plan, Shape, mismatch, one_per_label, scores
+from ._pooled import Pooled
+
+
+def _class_plan(
+    kernel: Kernel,
+    label: Shape,
+    pred: Shape,
+    axis: int,
+    num_classes: int | None = None,
+    threshold: float | None = None,
+) -> Plan:
+    if one_per_label(label, pred):
+        if threshold is not None:
+            return Plan(kernel, prod(pred), pred_rule=Rule.THRESHOLD, number=threshold, limit=2)
+        most = MAX_MATRIX_SIDE if kernel == Kernel.CONFUSION else MAX_CLASSES
+        return Plan(kernel, prod(pred), limit=num_classes or most)
+    plan = scores(kernel, label, pred, axis)
+    if num_classes not in (None, plan.classes):
+        raise mismatch(label, pred, f"There must be a score for each of {num_classes} classes.")
+    return plan._replace(limit=plan.classes)
+
+
+def _checked_classes(num_classes: int | None) -> int | None:
+    if num_classes is not None and not (num_classes == int(num_classes) and num_classes >= 2):
+        raise ValueError(f"num_classes is {num_classes!r}, but must be a whole number above 1.")
+    return num_classes if num_classes is None else int(num_classes)
+
+
+def _matrix(cells: np.ndarray) -> np.ndarray:
+    """Rows are labels and columns predictions. This undoes the kernel's `cell`."""
+    side = isqrt(len(cells))
+    matrix = np.empty((side, side))
+    for shell in range(side):
+        start = shell * shell
+        matrix[shell, : shell + 1] = cells[start : start + shell + 1]
+        matrix[:shell, shell] = cells[start + shell + 1 : start + 2 * shell + 1]
+    return matrix
+
+
+class _PerClass(Pooled):
+    """Reads scores along `axis`, or one value a sample: a class index, or a score to threshold."""
+
+    average = Setting("binary")
+    threshold = Setting()
+    axis = Setting(1)
+    num_classes = Setting()
+
+    def __init__(
+        self,
+        name: str,
+        output_names: Any,
+        label_names: Any,
+        average: str,
+        threshold: float | None,
+        axis: int,
+        num_classes: int | None,
+    ) -> None:
+        super().__init__(
+            name,
+            output_names,
+            label_names,
+            average=one_of("average", average, ("binary", "micro", "macro", "weighted")),
+            threshold=threshold,
+            axis=axis,
+            num_classes=_checked_classes(num_classes),
+        )
+
+    @property
+    def _valid_labels(self) -> str:  # type: ignore[override]
+        if self.average == "binary":
+            return "Labels must be 0 or 1; for more classes, set average to 'macro' or 'weighted'."
+        return super()._valid_labels
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        binary = self.average == "binary"
+        threshold = 0.5 if binary and self.threshold is None else self.threshold
+        plan = _class_plan(Kernel.CLASS_COUNTS, label, pred, self.axis, self.num_classes, threshold)
+        if binary and plan.limit != 2:
+            raise mismatch(
+                label,
+                pred,
+                f"average='binary' is for 2 classes, not {plan.limit}. "
+                "Choose 'micro', 'macro' or 'weighted'.",
+            )
+        return plan
+
+    def _samples(self, sums: np.ndarray) -> float:
+        return sums[2::3].sum()
+
+    def _value(self, sums: np.ndarray) -> float:
+        table = sums.reshape(-1, 3)
+        if self.average == "binary":
+            table = table[1:2]
+        elif self.average == "micro":
+            table = table.sum(axis=0, keepdims=True)
+        else:
+            table = table[table.any(axis=1)]  # a class never seen nor predicted does not count
+        hits, predicted, labelled = table.T
+        out_of = self._out_of(predicted, labelled)
+        values = np.divide(hits, out_of, out=np.zeros(len(table)), where=out_of > 0)
+        return float(np.average(values, weights=labelled if self.average == "weighted" else None))
+
+    def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+class Precision(_PerClass):
+    """The share of a class's predictions that are right. `average` is as in scikit-learn."""
+
+    def __init__(
+        self,
+        name: str = "precision",
+        output_names: Any = None,
+        label_names: Any = None,
+        *,
+        average: str = "binary",
+        threshold: float | None = None,
+        axis: int = 1,
+        num_classes: int | None = None,
+    ) -> None:
+        super().__init__(name, output_names, label_names, average, threshold, axis, num_classes)
+
+    def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+        return predicted
+
+
+class Recall(_PerClass):
+    """The share of a class's samples that are found. `average` is as in scikit-learn."""
+
+    def __init__(
+        self,
+        name: str = "recall",
+        output_names: Any = None,
+        label_names: Any = None,
+        *,
+        average: str = "binary",
+        threshold: float | None = None,
+        axis: int = 1,
+        num_classes: int | None = None,
+    ) -> None:
+        super().__init__(name, output_names, label_names, average, threshold, axis, num_classes)
+
+    def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+        return labelled
+
+
+class Fbeta(_PerClass):
+    """Precision and recall in one, with recall `beta` times as important."""
+
+    beta = Setting(1.0)
+
+    def __init__(
+        self,
+        name: str = "fbeta",
+        output_names: Any = None,
+        label_names: Any = None,
+        *,
+        beta: float = 1.0,
+        average: str = "binary",
+        threshold: float | None = None,
+        axis: int = 1,
+        num_classes: int | None = None,
+    ) -> None:
+        if not 0 <= beta < float("inf"):
+            raise ValueError(f"beta is {beta!r}, but must be finite and at least 0.")
+        super().__init__(name, output_names, label_names, average, threshold, axis, num_classes)
+        self._configure(beta=beta)
+
+    def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+        return (predicted + self.beta**2 * labelled) / (1 + self.beta**2)
+
+
+class ConfusionMatrix(Pooled):
+    """Counts as an integer array, with a row for each label and a column for each prediction."""
+
+    threshold = Setting()
+    axis = Setting(1)
+    num_classes = Setting()
+    _valid_predictions = "Give class indices, a score for each class, or set `threshold`."
+
+    def __init__(
+        self,
+        name: str = "confusion_matrix",
+        output_names: Any = None,
+        label_names: Any = None,
+        *,
+        threshold: float | None = None,
+        axis: int = 1,
+        num_classes: int | None = None,
+    ) -> None:
+        classes = _checked_classes(num_classes)
+        super().__init__(
+            name, output_names, label_names, threshold=threshold, axis=axis, num_classes=classes
+        )
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        return _class_plan(
+            Kernel.CONFUSION, label, pred, self.axis, self.num_classes, self.threshold
+        )
+
+    def _value(self, sums: np.ndarray) -> np.ndarray:
+        return padded_sum(_matrix(sums), np.zeros((self.num_classes or 0,) * 2)).astype(np.int64)
+
+
+class PCC(Compiled, mx_metric.PCC):
+    """Matthews correlation for any number of classes, pooled over all samples."""
+
+    axis = Setting(1)
+    k = Total()
+    lcm = Total()
+    gcm = Total()
+    sum_metric = mx_metric.PCC.sum_metric  # derived from the matrices, and not stored
+    global_sum_metric = mx_metric.PCC.global_sum_metric
+    _state = ("num_inst", "global_num_inst", "k", "lcm", "gcm")
+
+    def __init__(
+        self,
+        name: str = "pcc",
+        output_names: Any = None,
+        label_names: Any = None,
+        has_global_stats: bool = True,
+        *,
+        axis: int = 1,
+    ) -> None:
+        super().__init__(name, output_names, label_names, has_global_stats)
+        self._configure(axis=axis)
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        return _class_plan(Kernel.CONFUSION, label, pred, self.axis)._replace(truncate=True)
+
+    def _fold(self, partials: list[np.ndarray], updates: int) -> None:
+        cells = added(partials)
+        if not cells.any():
+            return
+        side = isqrt(np.flatnonzero(cells)[-1]) + 1
+        counts = _matrix(cells[: side * side]).T
+        self.lcm, self.gcm = padded_sum(self.lcm, counts), padded_sum(self.gcm, counts)
+        self.k = len(self.gcm)
+        self.num_inst += updates
+        self.global_num_inst += updates
+
+    def _merge(self, other: Any) -> None:
+        super()._merge(other)
+        self.k = len(self.gcm)

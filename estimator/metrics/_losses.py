@@ -1,0 +1,118 @@
+"""The mean of a loss, and the losses that come from the probability given to each label."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from .._compat import mx_metric
+from .._metrics import Kernel
+from ._base import Compiled, Setting
+from ._plan import Plan, Shape, scores
+
+
+class Loss(Compiled, mx_metric.Loss):
+    """The mean of the values given as predictions, summed in float64."""
+
+    _labelled = False
+
+    def update(self, _: Any, preds: Any) -> None:
+        self._accumulator.add(self, None, preds, False)
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        return Plan(Kernel.SUM, math.prod(pred))
+
+
+class _LogLoss(Compiled):
+    axis = Setting(1)
+    from_logits = Setting(False)
+    ignore_label = Setting()
+    _notice = (
+        "was given a negative score, but reads probabilities. For logits, use the metric of "
+        "this name in estimator.metrics with from_logits=True."
+    )
+    _valid_labels = Compiled._valid_labels + " To skip padding, set ignore_label."
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        return scores(Kernel.LOG_LOSS, label, pred, self.axis)._replace(
+            logits=self.from_logits,
+            truncate=True,
+            has_ignore=self.ignore_label is not None,
+            ignore=float(self.ignore_label or 0),
+        )
+
+
+class _Entropy(_LogLoss):
+    eps = Setting(1e-12)
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        return super()._plan(label, pred)._replace(number=self.eps)
+
+
+class CrossEntropy(_Entropy, mx_metric.CrossEntropy):
+    """The mean of -log(p + eps), where p is the probability given to the label."""
+
+    def __init__(
+        self,
+        eps: float = 1e-12,
+        name: str = "cross-entropy",
+        output_names: Any = None,
+        label_names: Any = None,
+        *,
+        from_logits: bool = False,
+        axis: int = 1,
+        ignore_label: float | None = None,
+    ) -> None:
+        super().__init__(eps, name, output_names, label_names)
+        self._configure(from_logits=from_logits, axis=axis, ignore_label=ignore_label)
+
+
+class NegativeLogLikelihood(_Entropy, mx_metric.NegativeLogLikelihood):
+    """`CrossEntropy` under its other name."""
+
+    def __init__(
+        self,
+        eps: float = 1e-12,
+        name: str = "nll-loss",
+        output_names: Any = None,
+        label_names: Any = None,
+        *,
+        from_logits: bool = False,
+        axis: int = 1,
+        ignore_label: float | None = None,
+    ) -> None:
+        super().__init__(eps, name, output_names, label_names)
+        self._configure(from_logits=from_logits, axis=axis, ignore_label=ignore_label)
+
+
+class Perplexity(_LogLoss, mx_metric.Perplexity):
+    """The exponential of the cross-entropy, over the labels other than `ignore_label`."""
+
+    def __init__(
+        self,
+        ignore_label: float | None,
+        axis: int = -1,
+        name: str = "perplexity",
+        output_names: Any = None,
+        label_names: Any = None,
+        *,
+        from_logits: bool = False,
+    ) -> None:
+        super().__init__(ignore_label, axis, name, output_names, label_names)
+        self._configure(from_logits=from_logits)
+
+    def get(self) -> tuple[str, float]:
+        return self.name, _exp_of_mean(self.sum_metric, self.num_inst)
+
+    def get_global(self) -> tuple[str, float]:
+        return self.name, _exp_of_mean(self.global_sum_metric, self.global_num_inst)
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        return super()._plan(label, pred)._replace(least=1e-10)
+
+
+def _exp_of_mean(total: float, count: int) -> float:
+    try:
+        return math.exp(total / count) if count else math.nan
+    except OverflowError:  # logits have no floor under their probabilities
+        return math.inf

@@ -1,0 +1,18 @@
+"""Builds the compiled metric kernels. Everything else is in pyproject.toml."""
+
+from glob import glob
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+kernels = Extension(
+    "estimator._metrics",
+    ["estimator/_metrics.pyx"],
+    include_dirs=["estimator"],
+    depends=sorted(glob("estimator/*.h") + glob("estimator/*.pxi")),
+    # No -march: _simd.h builds each instruction set and picks one at run time.
+    # -fexceptions lets an error thrown inside MXNet pass through our frames to its engine.
+    extra_compile_args=["-O3", "-fopenmp-simd", "-fno-trapping-math", "-fexceptions"],
+)
+
+setup(ext_modules=cythonize([kernels], build_dir="build"))

@@ -1,0 +1,40 @@
+import gc  # noqa: I001
+
+import estimator  # noqa: F401  (before mxnet, so that the tests run on any supported numpy)
+
+import mxnet as mx
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import seed_all
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every new DataLoader collects garbage, which is slow with all modules to scan
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    seed_all(0)
+
+
+@pytest.fixture
+def np_mode():
+    mx.npx.set_np()
+    yield
+    mx.npx.reset_np()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not mx.context.num_gpus():
+        pytest.skip("MXNet finds no GPU")

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Installs the package in each of the ways that users do, and runs the example elsewhere.
+set -euo pipefail
+python=${1:-python3}
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cp "$checkout/examples/digits.py" "$work"
+cd "$work"
+for source in "file://$(ls "$checkout"/dist/*.whl)" "file://$(ls "$checkout"/dist/*.tar.gz)" \
+    "git+file://$checkout"; do
+    rm -rf venv checkpoints
+    "$python" -m venv venv
+    venv/bin/python -m pip install -q "gluon-estimator[cpu] @ $source" scikit-learn
+    echo "$source: $(venv/bin/python digits.py | tail -n 1)" | grep -E 'images: 0\.9[5-9]'
+done

@@ -1,0 +1,208 @@
+"""Metrics beside MXNet's engine: waiting, lifetimes, errors, forks and memory."""
+
+import gc
+import threading
+
+import mxnet as mx
+import numpy as np
+import pytest
+
+from estimator import _metrics, metrics
+
+from support import loader, output_of
+
+gate = threading.Event()
+
+
+class Gated(mx.operator.CustomOp):
+    def forward(self, is_train, req, in_data, out_data, aux):
+        gate.wait(20)
+        self.assign(out_data[0], req[0], in_data[0])
+
+
+@mx.operator.register("gated")
+class GatedProperties(mx.operator.CustomOpProp):
+    def create_operator(self, ctx, shapes, dtypes):
+        return Gated()
+
+
+@pytest.fixture
+def held_back():
+    """Makes arrays that are not ready until `gate` is set."""
+    gate.clear()
+    yield lambda array: mx.nd.Custom(array, op_type="gated")
+    gate.set()
+    mx.nd.waitall()
+
+
+def test_update_does_not_wait_and_reads_its_inputs_as_they_were(route, held_back):
+    labels, scores = route.array([0, 1, 2]), held_back(route.array(np.eye(3, dtype="float32")))
+    kept, dropped, cleared = metrics.Accuracy(), metrics.Accuracy(), metrics.Accuracy()
+    timer = threading.Timer(10, gate.set)
+    timer.start()
+    for metric in (kept, dropped, cleared) * 10:
+        metric.update([labels], [scores])
+    cleared.reset()
+    labels[:] = 0
+    scores *= -1
+    del dropped, metric, labels, scores
+    gc.collect()
+    assert not gate.is_set()
+    gate.set()
+    timer.cancel()
+    assert (kept.get()[1], kept.num_inst, cleared.num_inst) == (1, 30, 0)
+
+
+def test_the_host_queue_is_bounded(held_back):
+    metric, losses, queued = metrics.Loss(), held_back(mx.nd.ones(4)), []
+    timer = threading.Timer(0.5, gate.set)
+    timer.start()
+    for _ in range(200):
+        metric.update(None, losses)
+        queued.append(not gate.is_set())
+    assert sum(queued) <= 48
+    assert metric.num_inst == 800
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.reshape((4, 32, -1)), lambda x: x[1:3]])
+def test_a_convolutions_output(route, view):
+    convolution = mx.gluon.nn.Conv2D(32, 3)
+    convolution.initialize(ctx=route.contexts[0])
+    images = route.array(np.random.randn(4, 16, 7, 7), "float32")
+    expected = view(convolution(images)).asnumpy()
+    accuracy, loss = metrics.Accuracy(), metrics.Loss()
+    output = convolution(images)
+    accuracy.update(route.array(expected.argmax(axis=1)), view(output))
+    loss.update(None, view(output))
+    output[:] = 0
+    assert accuracy.get()[1] == 1
+    assert loss.get()[1] == pytest.approx(expected.mean(dtype="float64"))
+
+
+def failing(context):
+    return mx.nd.random.normal(0, -1, (2, 3), ctx=context)
+
+
+def test_an_upstream_error_surfaces_at_the_read(route):
+    metric = metrics.Loss()
+    metric.update(None, failing(route.contexts[0]))
+    with pytest.raises(mx.MXNetError, match="scale"):
+        metric.get()
+    metric.reset()
+    assert route.value(metric, [0], [2.0]) == 2
+
+
+def test_batches_lost_to_an_error_caught_elsewhere_are_reported():
+    metric, bad = metrics.Loss(), failing(mx.cpu())
+    metric.update(None, bad)
+    with pytest.raises(mx.MXNetError):
+        mx.nd.waitall()
+    with pytest.raises(RuntimeError, match="1 batches are missing"):
+        metric.get()
+
+
+def test_loader_workers_fork_with_work_queued(route):
+    metric, total = metrics.Loss(), 0
+    for _ in range(2):
+        metric.update(None, route.array(np.ones(32)))
+        for _, labels in loader(np.ones((32, 2)), np.ones(32), num_workers=2):
+            metric.update(None, labels)
+        total += 64
+    assert (metric.get()[1], metric.num_inst) == (1, total)
+
+
+def test_threads_may_share_a_metric():
+    metric, ones = metrics.Loss(), mx.nd.ones(3)
+
+    def work():
+        for index in range(2000):
+            metric.update(None, ones)
+            if index % 50 == 0:
+                metric.get()
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert metric.num_inst == 18000
+
+
+def test_bulk_mode_and_more_updates_than_are_kept_apart(route):
+    rng, metric, expected = np.random.RandomState(0), metrics.F1(), mx.metric.F1()
+    data = [(rng.randint(2, size=8), rng.rand(8, 2)) for _ in range(3)]
+    with mx.engine.bulk(100):
+        for index in range(1100):
+            for each in (metric, expected):
+                route.feed(each, *data[index % 3], parts=1 + 3 * (index % 7 == 0))
+    assert (metric.get()[1], metric.num_inst) == (pytest.approx(expected.get()[1]), 1100)
+
+
+def test_counts_stay_exact_past_float32(route):
+    metric, many = metrics.Accuracy(), route.array(np.zeros(2**22 + 1, "uint8"))
+    for _ in range(5):
+        metric.update(many, many)
+    assert metric.sum_metric == metric.num_inst == 5 * (2**22 + 1)
+
+
+@pytest.mark.parametrize("engine", ["ThreadedEnginePerDevice", "NaiveEngine"])
+def test_the_interpreter_exits_with_work_queued(engine):
+    code = """
+        import estimator, mxnet as mx
+        metric, x = estimator.metrics.Accuracy(), mx.nd.ones((600, 600))
+        for _ in range(20):
+            x = mx.nd.dot(x, x) / 600
+            metric.update(x[0], x)
+        print("queued")
+    """
+    assert output_of(code=code, MXNET_ENGINE_TYPE=engine) == "queued\n"
+
+
+def test_memory_is_flat_over_a_million_updates():
+    code = """
+        import resource, estimator, mxnet as mx
+        group = [estimator.metrics.Accuracy(), estimator.metrics.F1()]
+        labels, scores = mx.nd.zeros(8), mx.nd.ones((8, 2))
+        for count in (50_000, 500_000):
+            for _ in range(count):
+                for metric in group:
+                    metric.update(labels, scores)
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    """
+    before, after = map(int, output_of(code=code).split())
+    assert after - before < 4096  # kilobytes: four bytes an update
+
+
+WAITS = [
+    "MXNDArraySyncCopyToCPU",
+    "MXNDArrayWaitToRead",
+    "MXNDArrayWaitToWrite",
+    "MXNDArrayWaitAll",
+]
+
+
+def test_the_device_route_neither_copies_nor_waits_until_it_is_read(monkeypatch):
+    contexts, calls = [mx.cpu(index) for index in range(3)], []
+    labels = [mx.nd.array([0, 1, 1, 0], context) for context in contexts]
+    scores = [mx.nd.random.uniform(shape=(4, 2), ctx=context) for context in contexts]
+    names = "acc f1 mcc pcc ce precision confusion_matrix auc loss"
+    paired = "mae rmse pearsonr r2 cos_sim mpd binary_accuracy"
+    groups = [(metrics.create(names.split()), scores), (metrics.create(paired.split()), labels)]
+
+    def count(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: calls.append(name) or original(*args))
+
+    for name in WAITS:
+        count(mx.base._LIB, name)
+    count(mx.nd.NDArray, "copyto")
+    count(mx.base._LIB, "MXInvokeCachedOpEx")
+    forced = _metrics.force_device_route(True)
+    try:
+        for _ in range(50):
+            for group, preds in groups:
+                group.update(labels, preds)
+    finally:
+        _metrics.force_device_route(forced)
+    assert calls == ["MXInvokeCachedOpEx"] * (50 * 16 * 3)
+    calls.clear()
+    assert groups[1][0].metrics[0].get()[1] == 0
+    assert calls == ["MXNDArraySyncCopyToCPU"] * 3
