@@ -111,13 +111,14 @@ class Feed:
         state = {name: part.state_dict() for name, part in self._stateful().items()}
         state["random"] = _random.host_state()
         state["carried_over"] = list(getattr(self._batch_sampler, "_prev", ()))
-        state["streamed"] = getattr(self.data, "_streamed", 0)
+        if isinstance(self.data, Batches):
+            state["batches"] = self.data._position()
         return state
 
     def _restore(self, state: dict[str, Any], mid_epoch: bool) -> None:
-        if isinstance(self.data, Batches):
+        if isinstance(self.data, Batches) and "batches" in state:
             now = _random.host_state()
-            self.data._seek(state["streamed"])
+            self.data._seek(**state["batches"])
             _random.set_host_state(now)
         if mid_epoch:
             _random.set_host_state(state["random"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ._compat import mx
-from ._trainer import structural_names, write_weights
+from ._trainer import renew_kvstore, structural_names, write_weights
 
 
 def host_copies(parameter: Any, all_devices: bool = False) -> list[Any]:
@@ -22,12 +22,7 @@ def put_weights(trainer: Any, weights: dict[Any, list[Any]]) -> None:
     for parameter, values in weights.items():
         write_weights(parameter, values)
     if weights and trainer._update_on_kvstore and not trainer._distributed:
-        # A kvstore's copy cannot be set, so it is made anew around the same optimizer state.
-        states = trainer._kvstore._updater.states
-        trainer._reset_kvstore()
-        trainer._init_kvstore()
-        trainer._kvstore._updater.states = states
-        trainer._kvstore._updater.states_synced = dict.fromkeys(states, False)
+        renew_kvstore(trainer)
 
 
 class WeightSnapshot:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ._compat import mx
-from ._shards import zero
+from ._shards import map_arrays, zero
 
 
 def trainable(trainer: Any) -> list[Any]:
@@ -27,27 +27,56 @@ def start(trainer: Any) -> None:
         trainer._init_params()
 
 
+def set_states(trainer: Any, states: dict[int, Any], counts: Iterable[dict[int, int]]) -> None:
+    """Give every device the optimizer's state, and the count of each parameter's updates."""
+    merged: dict[int, int] = {}
+    for index, count in (pair for device in counts for pair in device.items()):
+        merged[index] = max(count, merged.get(index, 0))
+    devices = {0, *(context.device_id for context in trainer._contexts)}
+    trainer.optimizer._all_index_update_counts = {device: dict(merged) for device in devices}
+    trainer.optimizer._set_current_context(0)
+    for updater in [trainer._kvstore._updater] if trainer._update_on_kvstore else trainer._updaters:
+        updater.states = map_arrays(lambda x: x.copy() if hasattr(x, "copy") else x, states)
+        updater.states_synced = dict.fromkeys(states, False)
+
+
+def renew_kvstore(trainer: Any) -> None:
+    """Make a local kvstore that updates weights anew, from the weights that the net has now."""
+    states = trainer._kvstore._updater.states
+    # A new store copies the first device's values to all, running statistics included.
+    untrained = [p for p in trainer._params if p.grad_req == "null" and p._data is not None]
+    kept = {parameter: [array.copy() for array in parameter._data] for parameter in untrained}
+    trainer._reset_kvstore()
+    start(trainer)
+    set_states(trainer, states, trainer.optimizer._all_index_update_counts.values())
+    for parameter, values in kept.items():
+        write_weights(parameter, values)
+
+
 def update_on_devices(trainer: Any, need: str) -> None:
     """Have weights updated where they lie, and not in the kvstore. The result is the same."""
-    settings = trainer._kvstore_params
-    if trainer._kv_initialized:
-        refused = trainer._update_on_kvstore
-    else:
-        store = getattr(settings["kvstore"], "type", settings["kvstore"])
-        distributed = isinstance(store, str) and "dist" in store
-        unused = store is None or (
-            isinstance(settings["kvstore"], str) and len(trainer._contexts) == 1 and not distributed
-        )
-        refused = trainer._contains_sparse_weight or (
-            not unused and (settings["update_on_kvstore"] or "async" in str(store))
-        )
-        if not refused and not unused:
-            settings["update_on_kvstore"] = False
-    if refused:
+    settings, started = trainer._kvstore_params, trainer._kv_initialized
+    store = settings["kvstore"]
+    kind = str(getattr(store, "type", store))
+    single = isinstance(store, str) and len(trainer._contexts) == 1 and "dist" not in kind
+    if not trainer._contains_sparse_weight and (
+        store is None or single or (started and not trainer._update_on_kvstore)
+    ):
+        return
+    if (
+        trainer._contains_sparse_weight
+        or settings["update_on_kvstore"]
+        or "async" in kind
+        or (started and not (isinstance(store, str) and "dist" not in kind))
+        or ("dist" in kind and trainer._contains_sparse_grad)
+    ):
         raise ValueError(
             f"{need} cannot work while the trainer updates weights in its kvstore. Create a new "
             "gluon.Trainer with update_on_kvstore=False, a synchronous kvstore and dense weights."
         )
+    settings["update_on_kvstore"] = False
+    if started:
+        renew_kvstore(trainer)
 
 
 @contextmanager

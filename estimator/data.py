@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from ._checks import check_count
 from ._compat import mx
@@ -23,9 +26,7 @@ class Batches:
     """
 
     def __init__(self, source: Any, *, epoch_length: int | None = None) -> None:
-        iterable = hasattr(source, "__iter__") or hasattr(source, "__getitem__")
-        if isinstance(source, (str, bytes, dict)) or hasattr(source, "shape"):
-            iterable = False
+        iterable = _yields_batches(source)
         if not (iterable or callable(source)):
             raise ValueError(
                 f"Batches needs something that yields batches, but got a {type(source).__name__}. "
@@ -39,6 +40,7 @@ class Batches:
         self._stream: Iterator[Any] | None = None
         self._streamed = 0
         self._has_yielded = False
+        self._resets: list[Any] = []  # numpy's generator at each reset of a DataIter
 
     def __iter__(self) -> Iterator[Any]:
         if self.epoch_length is None:
@@ -64,20 +66,30 @@ class Batches:
             self._stream = None
         raise ValueError("The source of Batches is empty. Give one that yields at least one batch.")
 
-    def _seek(self, streamed: int) -> None:
-        """Move the stream to where it stood after `streamed` batches."""
+    def _position(self) -> dict[str, Any]:
+        return {"streamed": self._streamed, "resets": list(self._resets)}
+
+    def _seek(self, streamed: int, resets: list[Any]) -> None:
+        """Go to a `_position`. This disturbs the random generators."""
         one_way = isinstance(self.source, Iterator) and not isinstance(self.source, mx.io.DataIter)
         if streamed < self._streamed and not one_way:
             self._stream, self._streamed = None, 0
         for _ in range(streamed - self._streamed):
             self._next()
+        for state in resets[len(self._resets) :]:  # each shuffle starts from the order before
+            np.random.set_state(state)
+            batches = self._one_pass()
+            rolls_over = getattr(self.source, "last_batch_handle", None) == "roll_over"
+            deque(islice(batches, None if rolls_over else 1), maxlen=0)
 
     def _one_pass(self) -> Iterator[Any]:
         source = self.source() if self._call else self.source
         if isinstance(source, mx.io.DataIter):
+            if source is self.source and getattr(source, "shuffle", False):
+                self._resets.append(np.random.get_state())
             source.reset()
             source = map(partial(_unpadded, source), source)
-        elif not (hasattr(source, "__iter__") or hasattr(source, "__getitem__")):
+        elif not _yields_batches(source):
             raise ValueError(
                 f"The function given to Batches returned a {type(source).__name__}. "
                 "It must return an iterator of batches."
@@ -93,6 +105,12 @@ class Batches:
         yield from first
         del first
         yield from batches
+
+
+def _yields_batches(source: Any) -> bool:
+    if isinstance(source, (str, bytes, dict, type)) or hasattr(source, "shape"):
+        return False
+    return hasattr(source, "__iter__") or hasattr(source, "__getitem__")
 
 
 def _unpadded(iterator: Any, batch: Any) -> list[Any]:

@@ -108,3 +108,11 @@ def test_the_fashion_example_reads_idx_files(tmp_path, damage):
         assert "train-images-idx3-ubyte.gz is not a whole idx file" in result.stderr
     else:
         assert result.stdout.endswith("Test accuracy: 1.000\n")
+
+
+def test_the_fine_tuning_example_learns_the_new_digits():
+    assert float(output_of(ROOT / "examples/fine_tune.py").split()[-1]) > 0.85
+
+
+def test_the_language_model_example_beats_guessing():
+    assert float(output_of(ROOT / "examples/language_model.py", "--epochs", 1).split()[-1]) < 10

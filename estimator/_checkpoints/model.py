@@ -140,26 +140,15 @@ class SavedModel:
         if type(scheduler) is type(optimizer.lr_scheduler) and hasattr(scheduler, "__dict__"):
             vars(optimizer.lr_scheduler).update(vars(saved.pop("lr_scheduler")))
         del saved["param_dict"]
-        counts: dict[int, int] = {}
-        for device in saved["_all_index_update_counts"].values():
-            for index, count in device.items():
-                counts[indices[index]] = max(count, counts.get(indices[index], 0))
-        devices = {0, *(context.device_id for context in trainer._contexts)}
-        saved["_all_index_update_counts"] = {device: dict(counts) for device in devices}
-        saved["_index_update_count"] = saved["_all_index_update_counts"][0]
         for table in ("lr_mult", "wd_mult", "idx2name"):
             saved[table] = {indices.get(key, key): value for key, value in saved[table].items()}
         vars(optimizer).update(saved)
-        updaters = [trainer._kvstore._updater] if trainer._update_on_kvstore else trainer._updaters
-        for updater in updaters:
-            updater.states = {indices[index]: _copy(state) for index, state in self._states.items()}
-            updater.states_synced = dict.fromkeys(updater.states, False)
 
+        def reindexed(table: dict[int, Any]) -> dict[int, Any]:
+            return {indices[index]: value for index, value in table.items()}
 
-def _copy(state: Any) -> Any:
-    if isinstance(state, (list, tuple)):
-        return type(state)(_copy(each) for each in state)
-    return state.copy() if hasattr(state, "copy") else state
+        counts = map(reindexed, saved["_all_index_update_counts"].values())
+        _trainer.set_states(trainer, reindexed(self._states), counts)
 
 
 def _orders(names: dict[int, str]) -> Iterator[list[int]]:

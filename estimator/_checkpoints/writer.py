@@ -122,8 +122,9 @@ class Writer:
         def write() -> None:
             params = self.store.path(name, PARAMS)
             params = _files.staged(params) if _files.staged(params).exists() else params
-            for state, each in zip(encoded, weights):
-                state["weights"] = codec.encode(progress.differing(each, params), arrays)
+            with _files.saving(self.store.path(name, ARRAYS)):
+                for state, each in zip(encoded, weights):
+                    state["weights"] = codec.encode(progress.differing(each, params), arrays)
             if states:
                 self.store.stage(name, ARRAYS, lambda path: _save_arrays(path, arrays))
             suffixes = [PARAMS, STATES, ARRAYS] if states else [PARAMS, STATES]

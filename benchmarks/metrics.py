@@ -1,0 +1,207 @@
+"""Microseconds for one metric update, with the final get() counted."""
+
+import importlib.util
+import time
+import warnings
+
+import common
+
+import mxnet as mx
+import numpy as np
+from estimator import metrics
+
+# name: (class in mx.metric, its arguments, the kind of data)
+KINDS = {
+    "Accuracy": ("Accuracy", {}, "classes"),
+    "Top-5": ("TopKAccuracy", {"top_k": 5}, "classes"),
+    "F1": ("F1", {}, "classes"),
+    "MCC": ("MCC", {}, "classes"),
+    "PCC": ("PCC", {}, "classes"),
+    "Perplexity": ("Perplexity", {"ignore_label": None}, "classes"),
+    "CrossEntropy": ("CrossEntropy", {}, "classes"),
+    "Pearson": ("PearsonCorrelation", {}, "reals"),
+    "Loss": ("Loss", {}, "reals"),
+    "MAE": ("MAE", {}, "reals"),
+    "MSE": ("MSE", {}, "reals"),
+    "RMSE": ("RMSE", {}, "reals"),
+}
+# (name, batch, width): the least ratio to MXNet
+TARGETS = {
+    ("Accuracy", 32, 10): 20,
+    ("Accuracy", 256, 1000): 15,
+    ("Accuracy", 1024, 8192): 6,
+    ("Top-5", 32, 10): 15,
+    ("Top-5", 256, 1000): 60,
+    ("F1", 128, 2): 10,
+    ("MCC", 128, 2): 10,
+    ("PCC", 128, 10): 10,
+    ("Perplexity", 128, 1000): 10,
+    ("CrossEntropy", 128, 1000): 10,
+    ("Pearson", 128, 1): 10,
+    ("Loss", 128, 1): 10,
+    ("MAE", 128, 1): 8,
+    ("MSE", 128, 1): 8,
+    ("RMSE", 128, 1): 8,
+}
+MEMORY_BOUND = ("Accuracy", 1024, 8192)  # at most 1.3 times one pass of numpy.max
+SWEEP = [(16, 10), (33, 17), (127, 101), (64, 1001), (1024, 10), (511, 2049), (16, 8192)]
+SECONDS_A_ROUND = 0.05
+
+
+def data(kind, batch, width):
+    """Four predictions in five are right, so that no kernel gains by giving up early."""
+    rng = np.random.RandomState(0)
+    if kind == "reals":
+        labels = rng.randn(batch, width).astype("float32")
+        return labels, labels + rng.randn(batch, width).astype("float32")
+    labels, scores = rng.randint(width, size=batch), rng.rand(batch, width).astype("float32")
+    scores[np.arange(batch), labels] += rng.rand(batch) < 0.8
+    return labels.astype("float32"), scores / scores.sum(axis=1, keepdims=True)
+
+
+def timer(update, reset=lambda: None, read=lambda: None):
+    def run(count):
+        reset()
+        start = time.perf_counter()
+        for _ in range(count):
+            update()
+        read()
+        return (time.perf_counter() - start) / count
+
+    count = 3
+    for _ in range(2):
+        count = max(3, min(int(SECONDS_A_ROUND / run(count)), 100 * count))
+    return lambda: run(count) * 1e6
+
+
+def mxnet_timer(metric, labels, preds, context):
+    labels, preds = [mx.nd.array(labels, context)], [mx.nd.array(preds, context)]
+    return timer(lambda: metric.update(labels, preds), metric.reset, metric.get)
+
+
+def ignite_timer(name, labels, preds):
+    import ignite.metrics as m
+    from ignite.metrics import regression
+
+    makers = {
+        "Accuracy": m.Accuracy,
+        "Top-5": lambda: m.TopKCategoricalAccuracy(5),
+        "F1": lambda: m.Precision(average=False),  # one of the two halves of its Fbeta
+        "Pearson": regression.PearsonCorrelation,
+        "Loss": m.Average,
+        "MAE": m.MeanAbsoluteError,
+        "MSE": m.MeanSquaredError,
+        "RMSE": m.RootMeanSquaredError,
+    }
+    if hasattr(m, "MatthewsCorrCoef"):
+        makers["MCC"] = makers["PCC"] = m.MatthewsCorrCoef
+    if name not in makers:
+        return None
+    metric = makers[name]()
+    if name in ("MCC", "PCC"):
+        preds = preds.argmax(1)  # it takes class indices only, and is spared this step
+    output = preds if name == "Loss" else (preds, labels)
+    return timer(lambda: metric.update(output), metric.reset, metric.compute)
+
+
+def torchmetrics_timer(name, labels, preds):
+    import torchmetrics as m
+
+    classes = {"task": "multiclass", "num_classes": preds.shape[1], "validate_args": False}
+    makers = {
+        "Accuracy": lambda: m.Accuracy(**classes),
+        "Top-5": lambda: m.Accuracy(top_k=5, **classes),
+        "F1": lambda: m.F1Score(**classes),
+        "MCC": lambda: m.MatthewsCorrCoef(**classes),
+        "PCC": lambda: m.MatthewsCorrCoef(**classes),
+        "Perplexity": m.text.Perplexity,
+        "Pearson": m.PearsonCorrCoef,
+        "Loss": m.MeanMetric,
+        "MAE": m.MeanAbsoluteError,
+        "MSE": m.MeanSquaredError,
+        "RMSE": lambda: m.MeanSquaredError(squared=False),
+    }
+    if name not in makers:
+        return None
+    metric = makers[name]()
+    arguments = {"Loss": (preds,), "Perplexity": (preds[None], labels[None])}.get(name, (preds, labels))
+    return timer(lambda: metric.update(*arguments), metric.reset, metric.compute)
+
+
+RIVALS = {"ignite": ignite_timer, "torchmetrics": torchmetrics_timer}
+
+
+def measure(name, batch, width, context, rounds):
+    cls, arguments, kind = KINDS[name]
+    labels, preds = data(kind, batch, width)
+    timers = {
+        "ours": mxnet_timer(getattr(metrics, cls)(**arguments), labels, preds, context),
+        "MXNet": mxnet_timer(getattr(mx.metric, cls)(**arguments), labels, preds, context),
+        "numpy.max": timer(preds.max),
+    }
+    for rival, make in RIVALS.items():
+        if importlib.util.find_spec(rival):
+            import torch
+
+            device = "cuda" if context.device_type == "gpu" else "cpu"
+            target_type = torch.int64 if kind == "classes" else torch.float32
+            tensors = torch.tensor(labels.tolist(), dtype=target_type), torch.tensor(preds.tolist())
+            if rival_timer := make(name, *(tensor.to(device) for tensor in tensors)):
+                timers[rival] = rival_timer
+    return common.interleaved(timers, rounds)
+
+
+def draw(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5.2), layout="constrained")
+    axes = figure.subplots()
+    names = [f"{name}, {batch} x {width}" for name, batch, width in results]
+    styles = {"ours": ("o", "#0072b2"), "MXNet": ("s", "#d55e00"), "ignite": ("^", "#777777"), "torchmetrics": ("v", "#bbbbbb")}
+    for y, times in enumerate(results.values()):
+        axes.plot([times["ours"], times["MXNet"]], [y, y], color="#dddddd", zorder=0)
+        ratio = f"{times['MXNet'] / times['ours']:.0f}x"
+        axes.annotate(ratio, (times["ours"], y), (-7, 0), textcoords="offset points", ha="right", va="center")
+    for who, (marker, colour) in styles.items():
+        if points := [(times[who], y) for y, times in enumerate(results.values()) if who in times]:
+            axes.scatter(*zip(*points), marker=marker, color=colour, label="estimator" if who == "ours" else who)
+    axes.set(xscale="log", xlabel="microseconds an update (log scale; lower is better)", xlim=(0.4, None))
+    axes.set_yticks(range(len(names)), names)
+    axes.set_title("Metric updates, and the ratio of MXNet's time to ours")
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = common.parser(__doc__)
+    parser.add_argument("--chart", help="draw the points that have targets into this file")
+    parser.add_argument("--no-sweep", action="store_true", help="measure those points only")
+    options = parser.parse_args()
+    context, targets, results = common.context_of(options), common.Targets(), {}
+    warnings.simplefilter("ignore")
+    common.describe_machine(context)
+    columns = ["ours", "MXNet", "numpy.max", *RIVALS]
+    common.header("Metric", "Batch x width", *columns, "MXNet / ours", "Target")
+    sweep = [(name, *size) for name in ("Accuracy", "Top-5", "MSE") for size in SWEEP]
+    for point in [*TARGETS, *([] if options.no_sweep else sweep)]:
+        times = measure(*point, context, options.rounds)
+        ratio, least = times["MXNet"] / times["ours"], TARGETS.get(point)
+        cells = [f"{times[who]:,.1f}" if who in times else "" for who in columns]
+        common.row(point[0], f"{point[1]} x {point[2]}", *cells, f"{ratio:.1f}", least or "")
+        if least:
+            results[point] = times
+        if least and options.context == "cpu":
+            targets.check(ratio >= least, f"{point} is under {least}x")
+            for rival in times.keys() & RIVALS:
+                targets.check(times["ours"] < times[rival], f"{point} is behind {rival}")
+            if point == MEMORY_BOUND:
+                targets.check(times["ours"] <= 1.3 * times["numpy.max"], f"{point} is behind memory")
+    if options.chart:
+        draw(results, options.chart)
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main()
