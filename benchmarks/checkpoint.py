@@ -12,30 +12,36 @@ import numpy as np
 from mxnet import gluon
 from mxnet.gluon.contrib import estimator as stock
 
-PERIOD, SAVES = 12, 3
+PERIOD, SAVES = 20, 3
+STEP_SECONDS = 0.05  # stands for a device's work, so that there is a second between saves
 
 
 def timer(package, context, folder, **options):
     """Milliseconds that each save adds to a run, up to the run's last batch."""
-    net = gluon.nn.Dense(5000, in_units=5000)
+    net = gluon.nn.Sequential()
+    net.add(gluon.nn.Embedding(250_000, 100), gluon.nn.Dense(1, in_units=100))
+    net[0].weight.grad_req = "null"  # a short, steady step, against which a save stands out
     net.initialize(ctx=context)
     trainer = gluon.Trainer(net.collect_params(), "sgd")
     est = package.Estimator(net, gluon.loss.L2Loss(), trainer=trainer, context=context)
     est.logger.handlers.clear()
-    x = np.ones((4, 5000), "float32")
+    x = np.ones((4, 1), "float32")
     data = gluon.data.DataLoader(gluon.data.ArrayDataset(x, x), 4)
     marks = []
 
     def mark(*_):  # a hook, for a handler of our own would turn background saving off
         mx.nd.waitall()
         marks.append(time.perf_counter())
+        time.sleep(STEP_SECONDS)
 
     net.register_forward_pre_hook(mark)
 
     def milliseconds_a_save():
         marks.clear()
         with tempfile.TemporaryDirectory(dir=folder) as run:
-            saver = package.CheckpointHandler(run, epoch_period=None, batch_period=PERIOD, **options)
+            saver = package.CheckpointHandler(
+                run, epoch_period=None, batch_period=PERIOD, **options
+            )
             est.fit(data, batches=PERIOD * (SAVES + 1) - 1, event_handlers=[saver])
             os.sync()  # or the next run would pay for what MXNet's left unwritten
         steps = np.diff(marks)

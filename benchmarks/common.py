@@ -22,7 +22,9 @@ def parser(description):
 
 def context_of(options):
     if options.context == "gpu" and not mx.context.num_gpus():
-        sys.exit("MXNet finds no GPU. Install its GPU build (make bench MXNET=cu117), or drop --context.")
+        sys.exit(
+            "MXNet finds no GPU. Install its GPU build (make bench MXNET=cu117), or drop --context."
+        )
     return mx.Context(options.context)
 
 

@@ -124,7 +124,9 @@ def torchmetrics_timer(name, labels, preds):
     if name not in makers:
         return None
     metric = makers[name]()
-    arguments = {"Loss": (preds,), "Perplexity": (preds[None], labels[None])}.get(name, (preds, labels))
+    arguments = {"Loss": (preds,), "Perplexity": (preds[None], labels[None])}.get(
+        name, (preds, labels)
+    )
     return timer(lambda: metric.update(*arguments), metric.reset, metric.compute)
 
 
@@ -157,15 +159,29 @@ def draw(results, path):
     figure = Figure(figsize=(8, 5.2), layout="constrained")
     axes = figure.subplots()
     names = [f"{name}, {batch} x {width}" for name, batch, width in results]
-    styles = {"ours": ("o", "#0072b2"), "MXNet": ("s", "#d55e00"), "ignite": ("^", "#777777"), "torchmetrics": ("v", "#bbbbbb")}
+    styles = {
+        "ours": ("o", "#0072b2"),
+        "MXNet": ("s", "#d55e00"),
+        "ignite": ("^", "#777777"),
+        "torchmetrics": ("v", "#bbbbbb"),
+    }
     for y, times in enumerate(results.values()):
         axes.plot([times["ours"], times["MXNet"]], [y, y], color="#dddddd", zorder=0)
         ratio = f"{times['MXNet'] / times['ours']:.0f}x"
-        axes.annotate(ratio, (times["ours"], y), (-7, 0), textcoords="offset points", ha="right", va="center")
+        axes.annotate(
+            ratio, (times["ours"], y), (-7, 0), textcoords="offset points", ha="right", va="center"
+        )
     for who, (marker, colour) in styles.items():
         if points := [(times[who], y) for y, times in enumerate(results.values()) if who in times]:
-            axes.scatter(*zip(*points), marker=marker, color=colour, label="estimator" if who == "ours" else who)
-    axes.set(xscale="log", xlabel="microseconds an update (log scale; lower is better)", xlim=(0.4, None))
+            axes.scatter(
+                *zip(*points),
+                marker=marker,
+                color=colour,
+                label="estimator" if who == "ours" else who,
+            )
+    axes.set(
+        xscale="log", xlabel="microseconds an update (log scale; lower is better)", xlim=(0.4, None)
+    )
     axes.set_yticks(range(len(names)), names)
     axes.set_title("Metric updates, and the ratio of MXNet's time to ours")
     axes.invert_yaxis()
@@ -197,7 +213,9 @@ def main():
             for rival in times.keys() & RIVALS:
                 targets.check(times["ours"] < times[rival], f"{point} is behind {rival}")
             if point == MEMORY_BOUND:
-                targets.check(times["ours"] <= 1.3 * times["numpy.max"], f"{point} is behind memory")
+                targets.check(
+                    times["ours"] <= 1.3 * times["numpy.max"], f"{point} is behind memory"
+                )
     if options.chart:
         draw(results, options.chart)
     targets.finish()

@@ -8,6 +8,14 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
 
 
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_t:
+        pass
+
+    int pthread_create(pthread_t*, const void*, void* (*)(void*) noexcept nogil, void*)
+    int pthread_join(pthread_t, void**)
+
+
 cdef extern from "_simd.h" nogil:
     enum:
         T_F32, T_F64, T_BOOL, T_BF16
@@ -62,6 +70,13 @@ cpdef enum Fault:
 cdef enum:
     BLOCK = 512           # values widened at a time: two blocks stay in the first-level cache
     NEGATIVE_SCAN = 1024  # scores searched for a negative, besides those that the labels pick
+    MAX_THREADS = 4
+    VALUES_A_THREAD = 1 << 20
+
+cdef int64_t threads = min(
+    MAX_THREADS,
+    len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+)
 
 cdef double LOGIT_RANGE = 16.0
 HISTOGRAM_RANGE = LOGIT_RANGE
@@ -178,7 +193,11 @@ cdef inline double class_of(Work* w, View* view, Rule rule, int64_t row) noexcep
         return trunc(value_at(w, view, row))
     if rule == THRESHOLD:
         return value_at(w, view, row) > w.plan.number
+    cdef const float* pair
     if view.dtype == T_F32 and w.plan.inner == 1:
+        if classes == 2:
+            pair = <const float*>view.data + 2 * row
+            return (not pair[1] <= pair[0]) & (pair[0] == pair[0])
         return w.loops.argmax_f32(<const float*>view.data + row * classes, classes)
     return w.loops.argmax_f64(wide_row(w, view, row, w.scratch), classes)
 
@@ -196,12 +215,12 @@ cdef int64_t classes_named(Work* w, View* view, int64_t limit, Fault fault) noex
     return <int64_t>greatest + 1
 
 
-cdef void top_k(Work* w) noexcept nogil:
+cdef int64_t top_k_hits(Work* w, int64_t begin, int64_t end) noexcept nogil:
     cdef int64_t row, hits = 0
     cdef int32_t classes = <int32_t>w.plan.classes, k = <int32_t>w.plan.number
     cdef bint in_place = w.pred.dtype == T_F32 and w.plan.inner == 1
     cdef double label
-    for row in range(w.rows):
+    for row in range(begin, end):
         label = class_of(w, &w.label, w.plan.label_rule, row)
         if not 0 <= label < classes:
             continue
@@ -213,6 +232,43 @@ cdef void top_k(Work* w) noexcept nogil:
             hits += w.loops.in_top_f64(
                 wide_row(w, &w.pred, row, w.scratch), classes, <int32_t>label, k
             )
+    return hits
+
+
+cdef struct Share:
+    Work* work
+    int64_t begin
+    int64_t end
+    int64_t hits
+    pthread_t thread
+    bint started
+
+
+cdef void* count_share(void* argument) noexcept nogil:
+    cdef Share* share = <Share*>argument
+    share.hits = top_k_hits(share.work, share.begin, share.end)
+    return NULL
+
+
+cdef void top_k(Work* w) noexcept nogil:
+    # One core cannot use all of the memory's bandwidth. Counts add up alike on any number.
+    cdef Share[MAX_THREADS] shares
+    cdef int64_t i, hits = 0, count = min(threads, w.rows * w.plan.classes // VALUES_A_THREAD)
+    if count < 2 or w.pred.dtype != T_F32 or w.plan.inner > 1 or w.plan.label_rule != INDEX:
+        count = 1  # these need the one scratch row
+    for i in reversed(range(count)):
+        shares[i].work = w
+        shares[i].begin = w.rows * i // count
+        shares[i].end = w.rows * (i + 1) // count
+        shares[i].started = i and not pthread_create(
+            &shares[i].thread, NULL, count_share, &shares[i]
+        )
+    for i in range(count):
+        if shares[i].started:
+            pthread_join(shares[i].thread, NULL)
+        else:
+            count_share(&shares[i])
+        hits += shares[i].hits
     add_ratio(w, hits, w.rows)
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from . import _fast
 from ._compat import NDArray, is_a, mx
 from ._feed import Feed
 from ._random import reseed_mxnet
@@ -36,7 +35,7 @@ class Throttle:
     """Bounds the engine's queue, by waiting for the result of a step that is long under way."""
 
     def __init__(self, estimator: Any) -> None:
-        self._depth = _STEPS_IN_FLIGHT if _fast.enabled(estimator) else 0
+        self._depth = _STEPS_IN_FLIGHT if estimator.fast_paths else 0
         self._results: deque[Any] = deque()
 
     def add(self, result: Any) -> None:
@@ -81,7 +80,7 @@ def evaluate(estimator: Any, data: Any, handlers: list[Any], batch_axis: int) ->
                 metric.reset()
             for handler in listeners.epoch_begin:
                 handler.epoch_begin(estimator)
-            batches = Feed(data, _fast.enabled(estimator)).batches()
+            batches = Feed(data, estimator.fast_paths).batches()
 
             def step(batch: Any) -> Any:
                 return estimator.evaluate_batch(batch, batch_axis)

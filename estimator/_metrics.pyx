@@ -10,6 +10,8 @@ cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.string cimport memset
 
+import os
+
 import numpy
 
 include "_kernels.pxi"

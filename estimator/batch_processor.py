@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Union
 
 from ._compat import NDArray, amp, mx
 from ._fast.loss import apply_loss
+from ._fast.net import apply_net
 from ._shards import Fields, Shards, Splitter, arrays_in, weighted_by_size, zero_idle_gradients
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class BatchProcessor:
         weight = self._weights(train_batch, estimator.context, batch_axis)
         scaler = getattr(estimator.trainer, "_amp_loss_scaler", None)
         with mx.autograd.record():
-            pred = [estimator.net(*_arguments(shard)) for shard in data]
+            pred = [apply_net(estimator, estimator.net, _arguments(shard)) for shard in data]
             loss = _losses(estimator, estimator.loss, data, pred, label, weight, batch_axis)
             heads = loss
             if scaler is not None:
@@ -78,7 +79,7 @@ class BatchProcessor:
         """Run the validation net and loss. Returns the same four lists as `fit_batch`."""
         data, label = self._get_data_and_label(val_batch, estimator.context, batch_axis)
         weight = self._weights(val_batch, estimator.context, batch_axis)
-        pred = [estimator.val_net(*_arguments(shard)) for shard in data]
+        pred = [apply_net(estimator, estimator.val_net, _arguments(shard)) for shard in data]
         loss = _losses(estimator, estimator.val_loss, data, pred, label, weight, batch_axis)
         return data, label, pred, loss
 
@@ -220,4 +221,4 @@ def forward(estimator: Estimator, batch: Any, batch_axis: int) -> tuple[list[Any
     else:
         splitter = processor._splitter(batch, estimator.context, batch_axis)
         data = _split(splitter, batch, processor._inputs, "inputs")
-    return data, [estimator.val_net(*_arguments(shard)) for shard in data]
+    return data, [apply_net(estimator, estimator.val_net, _arguments(shard)) for shard in data]

@@ -165,8 +165,7 @@ class Estimator:
             for batch in Feed(data, self.fast_paths).batches():
                 inputs, pred = forward(self, batch, batch_axis)
                 shapes += [next(arrays_in(shard)).shape for shard in inputs]
-                # Copied even on the CPU: a net with static memory reuses its outputs.
-                copies = map_arrays(lambda array: array.copyto(mx.cpu()), pred)
+                copies = map_arrays(lambda array: array.as_in_context(mx.cpu()), pred)
                 outputs += copies
                 throttle.add(list(arrays_in(copies)))
         if not outputs:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from .._compat import NDArray, mx
+from . import untouched
 
 _data = mx.gluon.data
-_LOADER = _data.DataLoader
-_METHODS = (_LOADER.__iter__, _data.ArrayDataset.__getitem__)
+_is_plain_loader = untouched(_data.DataLoader, "__iter__", "_prefetch_iter")
+_is_plain_dataset = untouched(_data.ArrayDataset, "__getitem__")
 _TYPE_FLAGS = {
     np.dtype(name): flag
     for flag, name in enumerate(
@@ -23,21 +24,20 @@ _TYPE_FLAGS = {
 
 def can_gather(loader: Any) -> bool:
     return (
-        type(loader) is _LOADER
-        and type(loader._dataset) is _data.ArrayDataset
-        and (_LOADER.__iter__, _data.ArrayDataset.__getitem__) == _METHODS
+        _is_plain_loader(loader)
+        and _is_plain_dataset(loader._dataset)
         and loader._batchify_fn is _data.dataloader.default_batchify_fn
         and loader._num_workers == 0
         and not loader._pin_memory
-        and getattr(loader, "_iter", None) is None
-        and not getattr(loader, "auto_reload", False)
+        and loader._iter is None
+        and not loader.auto_reload
     )
 
 
 def gathered(loader: Any, index_batches: Iterator[Any]) -> Iterator[Any]:
     for samples in index_batches:
         dataset = loader._dataset  # read anew, like its fields: a handler may have replaced them
-        batch = _gather(dataset, samples) if type(dataset) is _data.ArrayDataset else None
+        batch = _gather(dataset, samples) if _is_plain_dataset(dataset) else None
         yield loader._batchify_fn([dataset[i] for i in samples]) if batch is None else batch
 
 
@@ -73,22 +73,15 @@ def _take(field: Any, indices: np.ndarray) -> Any:
 
 
 def _from_numpy(array: np.ndarray, context: Any) -> Any:
-    """`mx.nd.array` for a contiguous array, without its tens of microseconds of checks."""
-    library, handle = mx.base._LIB, ctypes.c_void_p()
-    shape = (ctypes.c_uint32 * array.ndim)(*array.shape)
-    flag = _TYPE_FLAGS[array.dtype]
-    mx.base.check_call(
-        library.MXNDArrayCreateEx(
-            shape,
-            array.ndim,
-            context.device_typeid,
-            context.device_id,
-            0,
-            flag,
-            ctypes.byref(handle),
-        )
-    )
+    """`mx.nd.array` for a contiguous array. That waits for all the engine's queue, unasked."""
+    library, handle, address = mx.base._LIB, ctypes.c_void_p(), ctypes.c_void_p()
+    shape, flag = (ctypes.c_uint32 * array.ndim)(*array.shape), _TYPE_FLAGS[array.dtype]
+    on_gpu = context.device_type == "gpu"
+    host = mx.cpu() if on_gpu else context
+    device = host.device_typeid, host.device_id
+    status = library.MXNDArrayCreateEx(shape, array.ndim, *device, 0, flag, ctypes.byref(handle))
+    mx.base.check_call(status)
     result = NDArray(handle)
-    address, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.size)
-    mx.base.check_call(library.MXNDArraySyncCopyFromCPU(handle, address, size))
-    return result
+    mx.base.check_call(library.MXNDArrayGetData(handle, ctypes.byref(address)))
+    ctypes.memmove(address, array.ctypes.data, array.nbytes)  # no operator knows of it yet
+    return result.as_in_context(context) if on_gpu else result

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from .._compat import NDArray, amp_is_on, mx
-from . import enabled
+from . import enabled, untouched
 
 _losses = mx.gluon.loss
 # The losses whose graph gives the very values and gradients of their step-by-step form.
@@ -20,7 +20,7 @@ _SETTINGS = {
     _losses.SquaredHingeLoss: ("_margin",),
     _losses.LogisticLoss: ("_label_format",),
 }
-_FORWARDS = {kind: (kind.hybrid_forward, kind.forward, kind.__call__) for kind in _SETTINGS}
+_IS_PLAIN = {kind: untouched(kind, "__call__", "forward", "hybrid_forward") for kind in _SETTINGS}
 _PLAIN_VALUES = (int, float, bool, str, type(None))
 
 
@@ -39,12 +39,10 @@ def _cached(loss: Any, arguments: list[Any]) -> tuple[Any, list[int]] | None:
     state = vars(loss)
     if (
         kind not in _SETTINGS
-        or _FORWARDS[kind] != (kind.hybrid_forward, kind.forward, kind.__call__)
+        or not _IS_PLAIN[kind](loss)
         or loss._active
         or loss._forward_hooks
         or loss._forward_pre_hooks
-        or "hybrid_forward" in state
-        or "forward" in state
         or len(arguments) not in (2, 3)
         or any(type(argument) is not NDArray for argument in arguments)
         or mx.is_np_shape()

@@ -121,7 +121,7 @@ class GradientUpdateHandler(BatchEnd):
             self._guarded_step(trainer, size)
         elif self._ignore_stale_grad:
             trainer.step(size, ignore_stale_grad=True)
-        elif not (_fast.enabled(estimator) and step(estimator, size)):
+        elif not (_fast.enabled(estimator) and step(trainer, size)):
             trainer.step(size)
         for parameter in trainer._params:
             if parameter._grad_req == "add":
