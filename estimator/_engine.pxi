@@ -37,6 +37,7 @@ cdef struct Library:
         Task, void*, Cleanup, const Context*, Handle*, int, Handle*, int, const int*, int,
         const char*
     ) noexcept nogil
+    char (*in_onednn_layout)(void*) noexcept nogil
     ArrayBytes (*to_default_layout)(Handle) noexcept nogil
     void* (*operator_new)(size_t) noexcept nogil
 
@@ -59,7 +60,7 @@ def bind(address_of, check):
     """Take MXNet's functions from `address_of(*names)`, and its error check."""
     global check_call
     check_call = check
-    cdef uintptr_t[12] addresses = [
+    cdef uintptr_t[13] addresses = [
         address_of("MXNDArrayGetShapeEx", "MXNDArrayGetShape"),
         address_of("MXNDArrayGetDType"),
         address_of("MXNDArrayGetStorageType"),
@@ -70,11 +71,14 @@ def bind(address_of, check):
         address_of("MXNDArrayFree"),
         address_of("MXNDArrayWaitToRead"),
         address_of("MXEnginePushSyncND"),
+        address_of("_ZNK5mxnet7NDArray5Chunk8IsMKLDNNEv", "_ZNK5mxnet7NDArray5Chunk6IsDNNLEv"),
         address_of("_ZNK5mxnet7NDArray15Reorder2DefaultEv"),
         address_of("_Znwm"),
     ]
     memcpy(&lib, addresses, sizeof(lib))  # in the order of Library's fields
-    return lib.to_default_layout != NULL and lib.operator_new != NULL
+    if lib.to_default_layout == NULL or lib.operator_new == NULL:
+        lib.in_onednn_layout = NULL
+    return lib.in_onednn_layout != NULL
 
 
 cdef inline int check(int status) except -1:
@@ -106,10 +110,10 @@ cdef void drop_reference(Shared* shared) noexcept nogil:
 
 cdef bint open_view(Handle* array, int dtype, View* view) noexcept nogil:
     # A convolution's output may be in oneDNN's layout, which is known only now that it has run.
-    # MXNDArrayGetData would queue a reorder and wait, and so deadlock. Operators call this method
-    # instead; it returns the array itself when the layout is plain.
+    # MXNDArrayGetData would queue a reorder and wait, and so deadlock. Operators call these C++
+    # methods instead. The first belongs to the array's storage, which is its first member.
     cdef ArrayBytes* plain
-    if lib.to_default_layout != NULL:
+    if lib.in_onednn_layout != NULL and lib.in_onednn_layout((<void**>array[0])[0]):
         plain = <ArrayBytes*>lib.operator_new(sizeof(ArrayBytes))
         plain[0] = lib.to_default_layout(array[0])
         lib.release(array[0])
@@ -195,9 +199,10 @@ cdef class HostSums:
         cdef bint small = plan.outer * plan.classes * plan.inner <= INLINE_VALUES
         cdef int kind = INLINE_IF_READY if small else NORMAL_TASK
         cdef int first = label.handle == NULL
-        cdef Job* job = <Job*>calloc(1, sizeof(Job))
+        cdef Job* job = <Job*>malloc(sizeof(Job))
         if job == NULL:
             raise MemoryError
+        job.arrays[:] = [NULL, NULL]
         job.plan = plan[0]
         job.loops = active_loops
         job.shared = self.shared

@@ -23,14 +23,16 @@ cdef extern from "_simd.h" nogil:
     ctypedef struct Loops:
         const char* name
         void (*widen)(const void*, int, int64_t, int64_t, int64_t, double*) noexcept nogil
-        int (*in_top_f32)(const float*, int32_t, int32_t, int32_t) noexcept nogil
-        int (*in_top_f64)(const double*, int32_t, int32_t, int32_t) noexcept nogil
+        int64_t (*hits_f32)(const float*, int32_t, const double*, int64_t, int32_t) noexcept nogil
+        int64_t (*hits_f64)(const double*, int32_t, const double*, int64_t, int32_t) noexcept nogil
         int32_t (*argmax_f32)(const float*, int32_t) noexcept nogil
         int32_t (*argmax_f64)(const double*, int32_t) noexcept nogil
         int (*any_negative)(const double*, int64_t) noexcept nogil
         double (*sum)(const double*, int64_t) noexcept nogil
         double (*absolute_error)(const double*, const double*, int64_t) noexcept nogil
         double (*squared_error)(const double*, const double*, int64_t) noexcept nogil
+        double (*absolute_error_f32)(const float*, const float*, int64_t) noexcept nogil
+        double (*squared_error_f32)(const float*, const float*, int64_t) noexcept nogil
         void (*products)(
             const double*, const double*, int64_t, double, double, double*
         ) noexcept nogil
@@ -69,7 +71,7 @@ cpdef enum Fault:
 
 cdef enum:
     BLOCK = 512           # values widened at a time: two blocks stay in the first-level cache
-    NEGATIVE_SCAN = 1024  # scores searched for a negative, besides those that the labels pick
+    NEGATIVE_SCAN = 512   # scores searched for a negative, besides those that the labels pick
     MAX_THREADS = 4
     VALUES_A_THREAD = 1 << 20
 
@@ -216,22 +218,27 @@ cdef int64_t classes_named(Work* w, View* view, int64_t limit, Fault fault) noex
 
 
 cdef int64_t top_k_hits(Work* w, int64_t begin, int64_t end) noexcept nogil:
-    cdef int64_t row, hits = 0
+    cdef double[BLOCK] block
+    cdef const double* labels = block
+    cdef int64_t i, n, hits = 0
     cdef int32_t classes = <int32_t>w.plan.classes, k = <int32_t>w.plan.number
-    cdef bint in_place = w.pred.dtype == T_F32 and w.plan.inner == 1
-    cdef double label
-    for row in range(begin, end):
-        label = class_of(w, &w.label, w.plan.label_rule, row)
-        if not 0 <= label < classes:
-            continue
-        if in_place:
-            hits += w.loops.in_top_f32(
-                <const float*>w.pred.data + row * classes, classes, <int32_t>label, k
+    while begin < end:
+        n = min(<int64_t>BLOCK, end - begin)
+        if w.plan.label_rule == INDEX:
+            labels = widened(w, &w.label, begin, 1, n, block)
+        else:
+            for i in range(n):
+                block[i] = class_of(w, &w.label, ARGMAX, begin + i)
+        if w.pred.dtype == T_F32 and w.plan.inner == 1:
+            hits += w.loops.hits_f32(
+                <const float*>w.pred.data + begin * classes, classes, labels, n, k
             )
         else:
-            hits += w.loops.in_top_f64(
-                wide_row(w, &w.pred, row, w.scratch), classes, <int32_t>label, k
-            )
+            for i in range(n):
+                hits += w.loops.hits_f64(
+                    wide_row(w, &w.pred, begin + i, w.scratch), classes, labels + i, 1, k
+                )
+        begin += n
     return hits
 
 
@@ -408,6 +415,10 @@ cdef void errors(Work* w) noexcept nogil:
     cdef const double* y
     cdef int64_t n, start = 0
     cdef double result = 0
+    if w.label.dtype == T_F32 and w.pred.dtype == T_F32:
+        in_place = w.loops.absolute_error_f32 if w.plan.number == 1 else w.loops.squared_error_f32
+        result = in_place(<const float*>w.label.data, <const float*>w.pred.data, w.rows)
+        start = w.rows
     while start < w.rows:
         n = min(<int64_t>BLOCK, w.rows - start)
         x = widened(w, &w.label, start, 1, n, label_block)

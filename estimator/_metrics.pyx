@@ -8,7 +8,7 @@ host arrays runs no Python code.
 
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from libc.string cimport memset
+from libc.string cimport memcmp, memset
 
 import os
 
@@ -135,6 +135,7 @@ cdef class CheckedPlan:
 
 @cython.final
 @cython.freelist(8)
+@cython.no_gc
 cdef class Pair:
     cdef Array label
     cdef Array pred
@@ -153,6 +154,8 @@ cdef class Accumulator:
     """What a metric has been given since it was last read."""
 
     cdef dict plans
+    cdef CheckedPlan last_plan
+    cdef Form[2] last_forms
     cdef HostSums host
     cdef readonly int64_t updates
     cdef public object devices
@@ -163,6 +166,7 @@ cdef class Accumulator:
 
     def forget_plans(self):
         self.plans = {}
+        self.last_plan = None
 
     cdef Pair prepare(self, metric, label, pred, bint labelled):
         cdef Pair pair = Pair.__new__(Pair)
@@ -170,7 +174,11 @@ cdef class Accumulator:
         if pair.describe(label, pred, labelled):
             forms[0] = pair.label.form
             forms[1] = pair.pred.form
-            pair.plan = self.plans.get(PyBytes_FromStringAndSize(<char*>forms, sizeof(forms)))
+            if self.last_plan is None or memcmp(forms, self.last_forms, sizeof(forms)):
+                key = PyBytes_FromStringAndSize(<char*>forms, sizeof(forms))
+                self.last_plan = self.plans.get(key)
+                self.last_forms = forms
+            pair.plan = self.last_plan
             if pair.plan is not None:
                 return pair
         label, pred, plan = metric._prepare(label, pred)

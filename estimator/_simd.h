@@ -15,15 +15,20 @@ typedef struct {
     /* Read n values, `stride` apart, as float64. */
     void (*widen)(const void *data, int dtype, int64_t start, int64_t stride, int64_t n,
                   double *out);
-    /* Whether row[target] is among the best k. NaN is greatest; the lower index wins a tie. */
-    int (*in_top_f32)(const float *row, int32_t n, int32_t target, int32_t k);
-    int (*in_top_f64)(const double *row, int32_t n, int32_t target, int32_t k);
+    /* How many rows of n scores have their label among the best k. NaN is greatest, the lower
+       index wins a tie, and a label that is no class is a miss. */
+    int64_t (*hits_f32)(const float *scores, int32_t n, const double *labels, int64_t rows,
+                        int32_t k);
+    int64_t (*hits_f64)(const double *scores, int32_t n, const double *labels, int64_t rows,
+                        int32_t k);
     int32_t (*argmax_f32)(const float *row, int32_t n);
     int32_t (*argmax_f64)(const double *row, int32_t n);
     int (*any_negative)(const double *x, int64_t n);
     double (*sum)(const double *x, int64_t n);
     double (*absolute_error)(const double *x, const double *y, int64_t n);
     double (*squared_error)(const double *x, const double *y, int64_t n);
+    double (*absolute_error_f32)(const float *x, const float *y, int64_t n);
+    double (*squared_error_f32)(const float *x, const float *y, int64_t n);
     /* out = sums of dx*dx, dy*dy and dx*dy, where dx = x - x0 and dy = y - y0. */
     void (*products)(const double *x, const double *y, int64_t n, double x0, double y0,
                      double *out);

@@ -26,25 +26,41 @@ LOOP(void, widen)(const void *data, int dtype, int64_t start, int64_t stride, in
     }
 }
 
-/* Counting the scores that beat the target's needs neither an argmax nor a sort. */
-#define IN_TOP(name, type)                                                                     \
-    LOOP(int, name)(const type *row, int32_t n, int32_t target, int32_t k) {                   \
-        const type score = row[target];                                                        \
-        int32_t ahead = 0, level_or_ahead = 0;                                                 \
-        if (score != score) {                                                                  \
-            for (int32_t i = 0; i < target; i++) ahead += row[i] != row[i];                    \
-            return ahead < k;                                                                  \
+/* Counting the scores that beat the label's needs neither an argmax nor a sort. */
+#define HITS(name, type)                                                                       \
+    LOOP(int64_t, name)(const type *row, int32_t n, const double *labels, int64_t rows,        \
+                        int32_t k) {                                                           \
+        int64_t hits = 0;                                                                      \
+        for (int64_t r = 0; r < rows; r++, row += n) {                                         \
+            if (!(labels[r] > -1 && labels[r] < n)) continue;                                  \
+            const int32_t target = (int32_t)labels[r];                                         \
+            const type score = row[target];                                                    \
+            int32_t ahead = 0, level_or_ahead = 0;                                             \
+            if (score != score) {                                                              \
+                for (int32_t i = 0; i < target; i++) ahead += row[i] != row[i];                \
+                level_or_ahead = ahead + 1;                                                    \
+            } else if (n <= 16 && (rows - r) * n >= 16) {                                      \
+                /* One fixed-width read, into the next rows, beats a loop over a short one. */ \
+                int32_t both = 0;                                                              \
+                _Pragma("omp simd reduction(+ : both)")                                        \
+                for (int32_t i = 0; i < 16; i++)                                               \
+                    both += (!(row[i] <= score) + 256 * !(row[i] < score)) & -(i < n);         \
+                ahead = both & 255;                                                            \
+                level_or_ahead = both >> 8;                                                    \
+            } else {                                                                           \
+                for (int32_t i = 0; i < n; i++) {                                              \
+                    ahead += !(row[i] <= score);                                               \
+                    level_or_ahead += !(row[i] < score);                                       \
+                }                                                                              \
+            }                                                                                  \
+            if (level_or_ahead != ahead + 1 && ahead < k)                                      \
+                for (int32_t i = 0; i < target; i++) ahead += row[i] == score;                 \
+            hits += ahead < k;                                                                 \
         }                                                                                      \
-        for (int32_t i = 0; i < n; i++) {                                                      \
-            ahead += !(row[i] <= score);                                                       \
-            level_or_ahead += !(row[i] < score);                                               \
-        }                                                                                      \
-        if (level_or_ahead != ahead + 1 && ahead < k)                                          \
-            for (int32_t i = 0; i < target; i++) ahead += row[i] == score;                     \
-        return ahead < k;                                                                      \
+        return hits;                                                                           \
     }
-IN_TOP(in_top_f32, float)
-IN_TOP(in_top_f64, double)
+HITS(hits_f32, float)
+HITS(hits_f64, double)
 
 #define ARGMAX(name, type)                                                                     \
     LOOP(int32_t, name)(const type *row, int32_t n) {                                          \
@@ -97,6 +113,14 @@ LOOP(double, squared_error)(const double *x, const double *y, int64_t n) {
     SUM_OF((x[i] - y[i]) * (x[i] - y[i]))
 }
 
+LOOP(double, absolute_error_f32)(const float *x, const float *y, int64_t n) {
+    SUM_OF(fabs((double)x[i] - y[i]))
+}
+
+LOOP(double, squared_error_f32)(const float *x, const float *y, int64_t n) {
+    SUM_OF(((double)x[i] - y[i]) * ((double)x[i] - y[i]))
+}
+
 LOOP(double, sum_exp)(const double *x, int64_t n, double top) {
     SUM_OF(exp_nonpositive(x[i] - top))
 }
@@ -119,15 +143,15 @@ LOOP(void, products)(const double *x, const double *y, int64_t n, double x0, dou
 #define ENTRY(loop) .loop = SIMD_JOIN(loop, ISA)
 static const Loops SIMD_JOIN(loops, ISA) = {
     .name = SIMD_QUOTE(ISA),
-    ENTRY(widen), ENTRY(in_top_f32), ENTRY(in_top_f64), ENTRY(argmax_f32), ENTRY(argmax_f64),
+    ENTRY(widen), ENTRY(hits_f32), ENTRY(hits_f64), ENTRY(argmax_f32), ENTRY(argmax_f64),
     ENTRY(any_negative), ENTRY(sum), ENTRY(absolute_error), ENTRY(squared_error),
-    ENTRY(products), ENTRY(sum_exp),
+    ENTRY(absolute_error_f32), ENTRY(squared_error_f32), ENTRY(products), ENTRY(sum_exp),
 };
 
 #undef ENTRY
 #undef SUM_OF
 #undef ARGMAX
-#undef IN_TOP
+#undef HITS
 #undef FROM_BFLOAT
 #undef WIDEN
 #undef LOOP

@@ -1,0 +1,25 @@
+"""Every Python example in the manual runs, a page at a time, and every link leads somewhere."""
+
+import re
+
+import pytest
+
+from support import ROOT, output_of
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join([*examples(page), "print('ran to the end')"]))
+    assert output_of("page.py", cwd=tmp_path).endswith("ran to the end\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_to_files(page):
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
