@@ -8,10 +8,20 @@ if _importlib_util.find_spec(f"{__name__}._metrics") is None:
         'run pip install -e ".[cpu]" in it, or start Python from another folder.'
     )
 
-from . import batch_processor, estimator, event_handler, handlers, metrics, utils
+from . import (
+    batch_processor,
+    constraints,
+    description,
+    estimator,
+    event_handler,
+    handlers,
+    metrics,
+    utils,
+    weights,
+)
 from ._install import install
 from .batch_processor import BatchProcessor
-from .data import Batches
+from .data import Batches, ShardedSampler
 from .estimator import Estimator
 from .event_handler import (
     BatchBegin,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ._compat import is_stock_handler, mx, mx_metric
@@ -144,3 +145,28 @@ def check_placement(net: Any, contexts: list[Any], exactly: bool = False) -> Non
                 f"estimator's context is {contexts}. Pass the net's contexts as `context`, or call "
                 "net.collect_params().reset_ctx(context) before you create the Trainer."
             )
+
+
+def check_number(name: str, value: Any) -> Any:
+    if not isinstance(value, numbers.Real) or value != value:
+        raise ValueError(f"{name} is {value!r}, but must be a number.")
+    return value
+
+
+def check_no_scheduler(trainer: Any, handler: Any) -> None:
+    if trainer.optimizer.lr_scheduler is not None:
+        raise ValueError(
+            f"{type(handler).__name__} sets the learning rate, but the optimizer's lr_scheduler "
+            "would overrule it. Use one or the other."
+        )
+
+
+def accepted_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """Those of the keyword arguments that `function` takes."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:
+        return offered
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return offered
+    return {name: value for name, value in offered.items() if name in parameters}

@@ -61,7 +61,8 @@ def is_stock_handler(handler: object) -> bool:
 
 def is_ours(value: object) -> bool:
     """Whether this package defines the class of `value`, so that no code of the user's runs."""
-    return type(value).__module__.startswith(f"{__package__}.")
+    in_package = type(value).__module__.startswith(f"{__package__}.")
+    return in_package and not getattr(value, "_runs_user_code", False)
 
 
 def amp() -> Any:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from . import _files
-from ._checkpoints.store import check_whole
+from . import _files, _params_file
 from ._compat import NDArray, mx
 
 
@@ -26,7 +25,7 @@ def export(net: Any, path: str, epoch: int, example: Any, context: Any) -> tuple
     with _files.replacing(names[0]) as graph_file, _files.replacing(names[1]) as weights_file:
         graph_file.write_text(graph.tojson())
         (mx.npx.save if mx.is_np_array() else mx.nd.save)(str(weights_file), weights)
-        check_whole(weights_file)
+        _params_file.check_whole(weights_file)
     return names
 
 

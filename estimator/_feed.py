@@ -35,6 +35,7 @@ class Feed:
         self._epoch_start: dict[str, Any] | None = None
         self._resumed_at: dict[str, Any] | None = None
         self.epoch_length: int | None = None
+        self.batch_sizes: list[list[int]] | None = None  # this epoch's, as [size, how many]
 
     @property
     def sampler(self) -> Any:
@@ -67,7 +68,7 @@ class Feed:
             self._restore(self._resumed_at, done > 0)
             self._resumed_at = None
         self._epoch_start = self._now()
-        self.epoch_length = self.length()
+        self.epoch_length, self.batch_sizes = self.length(), self._sizes_ahead()
         if not done:
             return self.batches()
         if isinstance(self.data, Batches) or type(self.data).__iter__ is not _LOADER.__iter__:
@@ -80,6 +81,21 @@ class Feed:
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         self._resumed_at = state
+
+    def _sizes_ahead(self) -> list[list[int]] | None:
+        batching = self._batch_sampler
+        plain = type(self.data).__iter__ is _LOADER.__iter__
+        if not (
+            plain and type(batching) is mx.gluon.data.BatchSampler and self.epoch_length is not None
+        ):
+            return None
+        if getattr(self.data, "_iter", None) is not None:  # it has begun to load already
+            return None
+        full, rest = divmod(len(batching._prev) + len(self.sampler), batching._batch_size)
+        return [
+            [batching._batch_size, full],
+            [rest, int(batching._last_batch == "keep" and rest > 0)],
+        ]
 
     def _index_batches(self) -> Iterator[Any]:
         yield from self._batch_sampler  # lazily, so that it shuffles when the loader would

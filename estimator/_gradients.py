@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ._compat import mx
+from ._crew import Crew
 from ._shards import zero
 from ._trainer import parameter_names, trainable
 
@@ -24,14 +27,15 @@ def mark_used(parameters: list[Any]) -> None:
             array._fresh_grad = False
 
 
-def even_out_stale(trainer: Any) -> None:
+def even_out_stale(trainer: Any, crew: Crew) -> None:
     """A parameter that only some devices used is updated on all, or they would drift apart."""
-    for parameter in trainable(trainer):
-        flags = [array._fresh_grad for array in parameter._data]
-        for array, grad, flag in zip(parameter._data, parameter.list_grad(), flags):
-            if not flag and len(flags) > 1:
+    parameters = trainable(trainer)
+    used = crew.gather([int(any(x._fresh_grad for x in each._data)) for each in parameters])
+    for parameter, by_worker in zip(parameters, zip(*used)):
+        for array, grad in zip(parameter._data, parameter.list_grad()):
+            if not array._fresh_grad and len(parameter._data) * crew.size > 1:
                 zero(grad)
-                array._fresh_grad = any(flags)
+                array._fresh_grad = any(by_worker)
 
 
 def _dense(grad: Any) -> Any:
@@ -48,13 +52,18 @@ def _by_device(parameters: list[Any]) -> list[tuple[Any, ...]]:
 
 def all_finite(parameters: list[Any]) -> bool:
     """After the reduction every device holds the same gradients, so the first speaks for all."""
-    if not parameters:
-        return True
-    grads = _by_device(parameters)[0]
-    result = nd.ones((1,), grads[0].context)
-    for grad in grads:
-        nd.all_finite(_dense(grad), init_output=False, out=result)
-    return bool(result.asnumpy()[0])
+    return not parameters or bool(finite_flag(_by_device(parameters)[0]).asnumpy()[0])
+
+
+def finite_flag(arrays: Sequence[Any]) -> Any:
+    """An array that will hold 1 if every value is finite, and else 0."""
+    flags: dict[Any, Any] = {}
+    for array in (x.as_nd_ndarray() for x in arrays if np.dtype(x.dtype).kind == "f"):
+        if array.context not in flags:
+            flags[array.context] = nd.ones((1,), array.context)
+        nd.all_finite(_dense(array), init_output=False, out=flags[array.context])
+    context = arrays[0].context
+    return math.prod((x.as_in_context(context) for x in flags.values()), start=nd.ones(1, context))
 
 
 class Clipping(NamedTuple):
@@ -99,9 +108,9 @@ class GradientSums:
     def __init__(self, estimator: Any) -> None:
         self._estimator = estimator
         self._sums: dict[Any, list[Any]] = {}
-        self.batches = self._size = 0
+        self.batches, self._size = 0, 0.0
 
-    def add(self, size: int) -> None:
+    def add(self, size: float) -> None:
         for parameter in trainable(self._estimator.trainer):
             for index, (array, grad) in enumerate(zip(parameter._data, parameter.list_grad())):
                 if not array._fresh_grad:
@@ -115,7 +124,7 @@ class GradientSums:
         self.batches += 1
         self._size += size
 
-    def hand_over(self) -> int:
+    def hand_over(self) -> float:
         """Put the sums where the trainer reads gradients, and return the size of their batch."""
         for parameter, sums in self._sums.items():
             if parameter.grad_req == "null":  # frozen part-way through the group

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ._compat import NDArray, is_a, mx
+from ._compat import NDArray, is_a, is_ours, mx
+from ._crew import IDLE, Crew
 from ._feed import Feed
 from ._random import reseed_mxnet
 from ._shards import zero_idle_gradients
@@ -29,6 +30,14 @@ class Listeners(NamedTuple):
     batch_end: Sequence[Any]
     epoch_end: Sequence[Any]
     train_end: Sequence[Any]
+
+    def while_idle(self) -> Listeners:
+        """Those that keep count with the other workers, and can do without a batch."""
+        begin, end = (
+            [each for each in handlers if getattr(each, "_needs_every_step", is_ours(each))]
+            for handlers in (self.batch_begin, self.batch_end)
+        )
+        return self._replace(batch_begin=begin, batch_end=end)
 
 
 class Throttle:
@@ -55,42 +64,55 @@ def _steps(
     tracker: Tracker,
 ) -> Iterator[list[Any]]:
     """Run each batch between its events, and yield the handlers that asked to end the epoch."""
-    throttle = Throttle(estimator)
-    for batch in batches:
-        for handler in listeners.batch_begin:
+    throttle, crew = Throttle(estimator), run_of(estimator).crew
+    for given in batches:
+        batch, called = (None, listeners.while_idle()) if given is IDLE else (given, listeners)
+        for handler in called.batch_begin:
             handler.batch_begin(estimator, batch=batch)
-        _, label, pred, loss = step(batch)
+        _, label, pred, loss = step(given)
         tracker.update(label, pred, loss)
         yield [
             handler
-            for handler in listeners.batch_end
+            for handler in called.batch_end
             if handler.batch_end(estimator, batch=batch, pred=pred, label=label, loss=loss)
         ]
         throttle.add(loss)
+        crew.tick()
 
 
-def evaluate(estimator: Any, data: Any, handlers: list[Any], batch_axis: int) -> dict[str, Any]:
+def evaluate(
+    estimator: Any, data: Any, handlers: list[Any], batch_axis: int, crew: Crew
+) -> dict[str, Any]:
     run = run_of(estimator)
     listeners = Listeners(*estimator._categorize_handlers(handlers))
     tracker = tracker_for(estimator, run.evaluation_name)
     outer_axis, run.evaluation_axis = run.evaluation_axis, batch_axis
+
+    def step(batch: Any) -> Any:
+        crew.tick()
+        return estimator.evaluate_batch(batch, batch_axis)
+
     try:
-        with _told_of_errors(estimator, handlers), compiled(tracker.metrics):
+        with (
+            _told_of_errors(estimator, handlers),
+            compiled(tracker.metrics),
+            run.evaluated_weights(),
+        ):
             for metric in tracker.metrics:
                 metric.reset()
+            run.reach("evaluation_begins")
             for handler in listeners.epoch_begin:
                 handler.epoch_begin(estimator)
             batches = Feed(data, estimator.fast_paths).batches()
-
-            def step(batch: Any) -> Any:
-                return estimator.evaluate_batch(batch, batch_axis)
-
-            deque(_steps(estimator, batches, step, listeners, tracker), maxlen=0)
+            for _ in _steps(estimator, batches, step, listeners, tracker):
+                run.reach("evaluation_batch_done")
+            crew.merge([*tracker.metrics, *tracker.unlogged])
             for handler in listeners.epoch_end:
                 handler.epoch_end(estimator)
             if run.active:
                 run.record(tracker.values())
                 run.evaluations += 1
+            run.reach("evaluation_done")
             return {name: value for name, (_, value) in tracker.readings().items()}
     finally:
         run.evaluation_axis = outer_axis
@@ -113,6 +135,7 @@ def fit(estimator: Any, run: RunState, batch_axis: int) -> None:
         run.reach("started")
         if not run.position.batch_in_epoch:
             run.reach("positioned")
+        run.crew.agree(run)
         while run.stop is None or _epoch_end_is_due(run):
             _train_epoch(estimator, run, listeners, batch_axis)
         run.reach("positioned")
@@ -144,9 +167,11 @@ def _train_epoch(estimator: Any, run: RunState, listeners: Listeners, batch_axis
         handler.epoch_begin(estimator)
     batches = run.feed.epoch(position.batch_in_epoch)
     run.reach("positioned")
+    run.crew.agree(run)
 
     def step(batch: Any) -> Any:
-        result = estimator.fit_batch(batch, batch_axis)
+        run.crew.before_step(estimator, batch)
+        result = (None,) * 4 if batch is IDLE else estimator.fit_batch(batch, batch_axis)
         zero_idle_gradients(estimator.trainer, result[0])
         position.batch += 1
         position.batch_in_epoch += 1
@@ -154,22 +179,26 @@ def _train_epoch(estimator: Any, run: RunState, listeners: Listeners, batch_axis
 
     exhausted = False
     if run.stop is None and not position.epoch_abandoned:
+        batches = run.crew.steps(estimator, batches)
         for ending in _steps(estimator, batches, step, listeners, run.tracker):
-            position.epoch_abandoned = bool(ending) and not run.ends_as(Ending.LIMIT)
+            position.epoch_abandoned |= bool(ending) and not run.ends_as(Ending.LIMIT)
+            leaves = run.crew.leaves_epoch(run)
             if run.unscheduled_saves:
                 reseed_mxnet(estimator, position.epoch, position.batch, 1)
             run.reach("event_done")
-            if ending or run.stop:
+            if leaves:
                 break
         else:
             exhausted = True
             _check_progress(estimator, run)
+            run.crew.agree(run)
     if not run.ends_as(Ending.PAUSE):
         _end_epoch(estimator, run, listeners, exhausted)
 
 
 def _end_epoch(estimator: Any, run: RunState, listeners: Listeners, exhausted: bool) -> None:
     position = run.position
+    run.crew.merge([*run.tracker.metrics, *run.tracker.unlogged])
     run.reach("batches_done")
     run.record(run.tracker.values())
     complete = exhausted or position.batch_in_epoch == run.feed.epoch_length
@@ -183,6 +212,7 @@ def _end_epoch(estimator: Any, run: RunState, listeners: Listeners, exhausted: b
             # MXNet's users stop like this to resume later, as when their time on a machine is up.
             ending = Ending.FINAL if is_a(handler, EarlyStoppingHandler) else Ending.LIMIT
             run.request_stop(f"{type(handler).__name__} ended the run", ending)
+    run.crew.agree(run)
     run.reach("event_done")
 
 

@@ -108,7 +108,7 @@ class Monitor:
         if isinstance(self.target, str):
             self._metric = known.get(self.target)
             open_ended = any(f"{self.target}.".startswith(f"{each}.") for each in patterns)
-            if self._metric is None and not open_ended:
+            if self.target not in known and not open_ended:
                 raise ValueError(no_such_name(self.target, [*known, *patterns]))
         else:
             names = [name for name, metric in known.items() if metric is self.target]

@@ -124,3 +124,10 @@ def misfit(parameter: Any, shape: tuple[int, ...], dtype: Any = None) -> str | N
     if dtype is not None and parameter.dtype is not None and np.dtype(parameter.dtype) != dtype:
         return f"is {np.dtype(parameter.dtype)} in the net and {dtype} in the file"
     return None
+
+
+def check_whole(path: str | os.PathLike[str]) -> None:
+    try:
+        contents(path)
+    except ValueError:
+        raise OSError("the file was left incomplete, as happens when the disk is full") from None

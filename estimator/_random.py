@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._compat import mx
+from ._state import run_of
 
 
 def host_state() -> dict[str, Any]:
@@ -29,4 +30,11 @@ def reseed_mxnet(estimator: Any, *point: int) -> None:
     """MXNet's generator cannot be read, so a seeded run sets it anew wherever it may resume."""
     seed = getattr(estimator, "seed", None)
     if seed is not None:
-        mx.random.seed(int(np.random.SeedSequence([seed, *point]).generate_state(1)[0] >> 1))
+        mx.random.seed(
+            int(
+                np.random.SeedSequence([seed, run_of(estimator).crew.rank, *point]).generate_state(
+                    1
+                )[0]
+                >> 1
+            )
+        )

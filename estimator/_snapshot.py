@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ._compat import mx
-from ._trainer import renew_kvstore, structural_names, write_weights
+from ._trainer import master_copies, renew_kvstore, structural_names, write_weights
 
 
 def host_copies(parameter: Any, all_devices: bool = False) -> list[Any]:
@@ -17,10 +17,12 @@ def host_copies(parameter: Any, all_devices: bool = False) -> list[Any]:
     return [array.as_nd_ndarray().copyto(mx.cpu()) for array in arrays]
 
 
-def put_weights(trainer: Any, weights: dict[Any, list[Any]]) -> None:
-    """Write each parameter's values on its devices, and into a kvstore that holds a copy."""
+def put_weights(trainer: Any, weights: dict[Any, list[Any]], masters: bool = True) -> None:
+    """Write each parameter's values on its devices, and wherever the trainer holds a copy."""
     for parameter, values in weights.items():
         write_weights(parameter, values)
+        for master in master_copies(trainer, parameter) if masters else ():
+            values[0].as_nd_ndarray().copyto(master)
     if weights and trainer._update_on_kvstore and not trainer._distributed:
         renew_kvstore(trainer)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, NamedTuple
 
+from ._crew import Crew
 from .history import History
 
 # The points between events at which a handler can ask to be called. They spare MXNet's handlers
@@ -20,6 +21,9 @@ Moment = Literal[
     "event_done",  # after batch_end or epoch_end
     "paused",  # the run is to stop here, and go on from here when it is resumed
     "finishing",  # before train_end
+    "evaluation_begins",
+    "evaluation_batch_done",
+    "evaluation_done",  # its values are in the history
 ]
 
 
@@ -52,6 +56,7 @@ class RunState:
     history: History = field(default_factory=History)
     stop: Stop | None = None
     handlers: list[Any] = field(default_factory=list)
+    crew: Crew = field(default_factory=Crew)
     feed: Any = None
     tracker: Any = None
     epoch: int = 0  # the epoch that events and measurements now belong to
@@ -60,7 +65,10 @@ class RunState:
     save_guards: list[Callable[[], bool]] = field(default_factory=list)  # each can veto a save
     evaluation_axis: int | None = None  # the batch axis of the evaluation under way
     evaluation_name: str = "validation"
+    evaluation_crew: Crew | None = None
     evaluations: int = 0
+    # Each puts other weights in the net for a while, such as an average, to be judged.
+    weight_views: list[Callable[[], AbstractContextManager[None]]] = field(default_factory=list)
     shared: dict[Any, Any] = field(default_factory=dict)  # for handlers to share a resource
     cleanup: ExitStack = field(default_factory=ExitStack)
     _callbacks: dict[Moment, list[Callable[[], None]]] = field(
@@ -81,7 +89,28 @@ class RunState:
             self.stop = Stop(reason, ending)
 
     def may_save(self) -> bool:
-        return all(guard() for guard in self.save_guards)
+        sound = all(guard() for guard in self.save_guards)
+        return all(self.crew.sharing("checkpoints").gather(sound))
+
+    @contextmanager
+    def evaluated_weights(self) -> Iterator[None]:
+        """Put in the net the weights that validation judges."""
+        views, self.weight_views = self.weight_views, []  # so that this can be nested
+        try:
+            with ExitStack() as stack:
+                for view in views:
+                    stack.enter_context(view())
+                yield
+        finally:
+            self.weight_views = views
+
+    @contextmanager
+    def evaluated_by(self, crew: Crew) -> Iterator[None]:
+        outer, self.evaluation_crew = self.evaluation_crew, crew
+        try:
+            yield
+        finally:
+            self.evaluation_crew = outer
 
     def record(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():

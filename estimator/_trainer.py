@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from ._compat import mx
+from ._engines import store_kind
 from ._shards import map_arrays, zero
 
 
@@ -25,6 +29,41 @@ def start(trainer: Any) -> None:
         trainer._init_kvstore()
     if trainer._params_to_init:
         trainer._init_params()
+        if trainer._distributed:
+            mx.nd.waitall()  # or the first gradients can overtake the weights, and workers diverge
+
+
+def updaters(trainer: Any) -> list[Any]:
+    """What holds the optimizer's state in this process."""
+    if trainer._update_on_kvstore:
+        return [] if trainer._distributed else [trainer._kvstore._updater]
+    return trainer._updaters
+
+
+def master_copies(trainer: Any, parameter: Any) -> list[Any]:
+    """The float32 copies that `multi_precision` keeps of a float16 parameter."""
+    optimizer, index = trainer.optimizer, trainer._param2idx.get(parameter.name)
+    if not (optimizer.multi_precision and np.dtype(parameter.dtype) == np.float16):
+        return []
+    last = isinstance(optimizer, (mx.optimizer.SGD, mx.optimizer.NAG, mx.optimizer.LARS))
+    states = [updater.states[index] for updater in updaters(trainer) if index in updater.states]
+    return [state[int(last)] for state in states]
+
+
+def matching(net: Any, pattern: str) -> dict[str, Any]:
+    """The parameters in one of whose two names `pattern` is found, by structural name."""
+    try:
+        search = re.compile(pattern).search
+    except (re.error, TypeError) as error:
+        raise ValueError(f"The pattern {pattern!r} is no regular expression: {error}.") from None
+    parameters = structural_names(net)
+    chosen: dict[Any, str] = {}
+    for name, parameter in parameters.items():
+        if search(name) or search(parameter.name):
+            chosen.setdefault(parameter, name)
+    if not chosen:
+        raise ValueError(f"The pattern {pattern!r} matches none of {', '.join(parameters)}.")
+    return {name: parameter for parameter, name in chosen.items()}
 
 
 def set_states(trainer: Any, states: dict[int, Any], counts: Iterable[dict[int, int]]) -> None:
@@ -35,7 +74,7 @@ def set_states(trainer: Any, states: dict[int, Any], counts: Iterable[dict[int, 
     devices = {0, *(context.device_id for context in trainer._contexts)}
     trainer.optimizer._all_index_update_counts = {device: dict(merged) for device in devices}
     trainer.optimizer._set_current_context(0)
-    for updater in [trainer._kvstore._updater] if trainer._update_on_kvstore else trainer._updaters:
+    for updater in updaters(trainer):
         updater.states = map_arrays(lambda x: x.copy() if hasattr(x, "copy") else x, states)
         updater.states_synced = dict.fromkeys(states, False)
 
@@ -57,7 +96,7 @@ def update_on_devices(trainer: Any, need: str) -> None:
     """Have weights updated where they lie, and not in the kvstore. The result is the same."""
     settings, started = trainer._kvstore_params, trainer._kv_initialized
     store = settings["kvstore"]
-    kind = str(getattr(store, "type", store))
+    kind = store_kind(trainer)
     single = isinstance(store, str) and len(trainer._contexts) == 1 and "dist" not in kind
     if not trainer._contains_sparse_weight and (
         store is None or single or (started and not trainer._update_on_kvstore)
@@ -100,9 +139,9 @@ def gradients_set_aside(trainer: Any) -> Iterator[None]:
             before.copyto(grad)
 
 
-def mean_gradients(net: Any, trainer: Any, batch_size: int) -> dict[str, Any]:
+def mean_gradients(parameters: dict[str, Any], trainer: Any, batch_size: int) -> dict[str, Any]:
     trained, means = set(trainable(trainer)), {}
-    for name, parameter in structural_names(net).items():
+    for name, parameter in parameters.items():
         if parameter in trained:
             first, *others = parameter.list_grad()
             total = sum((grad.as_in_context(first.context) for grad in others), first)

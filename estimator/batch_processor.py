@@ -222,3 +222,15 @@ def forward(estimator: Estimator, batch: Any, batch_axis: int) -> tuple[list[Any
         splitter = processor._splitter(batch, estimator.context, batch_axis)
         data = _split(splitter, batch, processor._inputs, "inputs")
     return data, [apply_net(estimator, estimator.val_net, _arguments(shard)) for shard in data]
+
+
+def infer_shapes(estimator: Estimator, batch: Any) -> None:
+    """Finish a deferred initialisation, by a forward pass that changes nothing else."""
+    if not any(parameter._deferred_init for parameter in estimator.trainer._params):
+        return
+    validation = estimator.val_net, estimator.val_loss
+    estimator.val_net, estimator.val_loss = estimator.net, estimator.loss
+    try:
+        estimator.evaluate_batch(batch, estimator.batch_axis)
+    finally:
+        estimator.val_net, estimator.val_loss = validation

@@ -8,16 +8,19 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from . import _checks, _export, _loop, _random, _tracking, _trainer
 from ._checkpoints import loading
 from ._compat import is_a, mx
+from ._crew import Crew
 from ._feed import Feed, check_data
 from ._shards import arrays_in, joined, map_arrays, zero_idle_gradients
 from ._state import Ending, RunState, run_of
+from ._team import crew_for
 from .batch_processor import BatchProcessor, Result, forward
+from .data import ShardedSampler
 from .events import EVENTS
 from .handlers import (
     GradientUpdateHandler,
@@ -132,13 +135,13 @@ class Estimator:
         self.max_batch = _checks.check_period("batches", batches)
         self.batch_axis = batch_axis
         handlers = self._prepare_default_handlers(val_data, event_handlers)
-        outer = run_of(self)
-        run = self._run = RunState(active=True, handlers=handlers)
+        outer, crew = run_of(self), crew_for(self.trainer)
+        run = self._run = RunState(active=True, handlers=handlers, crew=crew)
         run.feed = Feed(train_data, self.fast_paths)
         run.tracker = _tracking.tracker_for(self, "training")
         plain_update = any(type(handler) is GradientUpdateHandler for handler in handlers)
         try:
-            with self._placement_checked(self.net, exactly=plain_update):
+            with crew.joined(self), self._placement_checked(self.net, exactly=plain_update):
                 _loop.fit(self, run, batch_axis)
         finally:
             # Only the history is kept: handlers and loaders may hold files and processes.
@@ -151,8 +154,15 @@ class Estimator:
         """Measure `val_metrics` on `val_data`, and return their values by name."""
         check_data(val_data, "val_data")
         handlers = self._prepare_default_validation_handlers(event_handlers)
-        with self._placement_checked(self.val_net):
-            return _loop.evaluate(self, val_data, handlers, batch_axis)
+        run = run_of(self)
+        with ExitStack() as stack:
+            # Only sharded data tells that the other workers are making this call too.
+            crew = run.evaluation_crew or (run.crew if _is_sharded(val_data) else Crew())
+            if not run.active and _is_sharded(val_data):
+                crew = crew_for(self.trainer)
+                stack.enter_context(crew.joined(self))
+            stack.enter_context(self._placement_checked(self.val_net))
+            return _loop.evaluate(self, val_data, handlers, batch_axis, crew)
 
     def predict(self, data: Any, batch_axis: int = 0) -> Any:
         """The validation net's outputs for `data`, joined in order on the CPU.
@@ -216,7 +226,9 @@ class Estimator:
             data, _, _, loss = self.fit_batch(batch, batch_axis)
             zero_idle_gradients(self.trainer, data)
             return _trainer.mean_gradients(
-                self.net, self.trainer, batch_step_size(self, batch, loss)
+                _trainer.structural_names(self.net),
+                self.trainer,
+                batch_step_size(self, batch, loss),
             )
 
     def load_checkpoint(
@@ -365,7 +377,11 @@ def _lacks(handlers: list[Any], kind: type) -> bool:
 
 
 def _is_not_empty(data: Any) -> bool:
-    return hasattr(data, "shape") or Feed(data, fast=False).length() != 0
+    return hasattr(data, "shape") or _is_sharded(data) or Feed(data, fast=False).length() != 0
+
+
+def _is_sharded(data: Any) -> bool:
+    return isinstance(Feed(data, fast=False).sampler, ShardedSampler)
 
 
 def _in_order(given: list[Any], defaults: list[Any], known_metrics: list[Any]) -> list[Any]:

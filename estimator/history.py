@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from . import _codec, _files, _plot, _table
+
+_FORMAT = 1
 
 
 class Series(list):
@@ -49,6 +56,52 @@ class History(Mapping[str, Series]):
 
     def __repr__(self) -> str:
         return f"History({self._series}, stop_reason={self.stop_reason!r})"
+
+    def plot(
+        self, path: str | os.PathLike[str] | None = None, names: Iterable[str] | None = None
+    ) -> Any:
+        """Draw `names`, or everything up to twelve panels, and return the matplotlib figure.
+
+        With `path`, also save it, in the format that the suffix names.
+        """
+        names = [names] if isinstance(names, str) else names
+        figure = _plot.figure({name: self[name] for name in (self if names is None else names)})
+        if path is not None:
+            with _files.replacing(path, durable=False) as staged:
+                figure.savefig(staged, format=Path(path).suffix[1:].lower() or "png", dpi=110)
+        return figure
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write a table: epoch, batch, and a column for each name. It has no `stop_reason`."""
+        with _files.replacing(path) as staged:
+            _table.write(self._as_dict(), staged)
+
+    def to_json(self, path: str | os.PathLike[str]) -> None:
+        content = {"format": _FORMAT, "stop_reason": self.stop_reason, "series": self._as_dict()}
+        with _files.replacing(path) as staged:
+            staged.write_text(json.dumps(_codec.encode(content, {})) + "\n")
+
+    @classmethod
+    def from_csv(cls, path: str | os.PathLike[str]) -> History:
+        history = cls()
+        history._load(_table.read(Path(path)))
+        return history
+
+    @classmethod
+    def from_json(cls, path: str | os.PathLike[str]) -> History:
+        history = cls()
+        try:
+            content = _codec.decode(json.loads(Path(path).read_bytes()), {})
+            if content["format"] > _FORMAT:
+                raise ValueError("its format is newer. Upgrade gluon-estimator")
+            history._load(content["series"])
+            history.stop_reason = content["stop_reason"]
+            if any(not len(x) == len(x.epochs) == len(x.batches) for x in history.values()):
+                raise ValueError("a series has not one epoch and one batch for each value")
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} is not a history as to_json writes it: {cause}.") from None
+        return history
 
     def _declare(self, name: str) -> Series:
         return self._series.setdefault(name, Series())

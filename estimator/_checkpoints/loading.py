@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import _codec
 from .._random import reseed_mxnet
 from .._state import Position, run_of
-from . import codec, progress
+from .._trainer import parameter_names
+from . import progress
 from .model import SavedModel
 from .store import ARRAYS, MANIFEST, Checkpoint, Damaged, Store
 
@@ -45,6 +49,36 @@ def newest_usable(estimator: Any, store: Store, with_optimizer: bool = True) -> 
             f"delete their {MANIFEST}."
         )
     return None
+
+
+def find_for_resume(estimator: Any, store: Store) -> Found | None:
+    """The first worker finds it, and sends it to the others: they need not share its disk."""
+    run = run_of(estimator)
+    crew = run.crew.sharing("checkpoints")
+    if crew.size != run.crew.size:
+        raise ValueError(
+            "To resume, every worker needs a CheckpointHandler with the same periods. "
+            "Give it to all of them: only the first one writes."
+        )
+    found = newest_usable(estimator, store) if crew.first else None
+    if crew.size == 1:
+        return found
+    paths = found.checkpoint.files.items() if found else ()
+    files = {suffix: np.fromfile(path, np.uint8) for suffix, path in paths}
+    sent = crew.broadcast(found and [found.checkpoint.name, found.checkpoint.manifest, files])
+    if sent and not crew.first:
+        name, manifest, files = sent
+        folder = Path(run.cleanup.enter_context(tempfile.TemporaryDirectory()))
+        checkpoint = Checkpoint(
+            name, {suffix: folder / f"sent{suffix}" for suffix in files}, manifest
+        )
+        for suffix, content in files.items():
+            checkpoint.files[suffix].write_bytes(content.tobytes())
+        found = Found(
+            checkpoint, SavedModel(estimator, checkpoint), store.numbers(name) or (0, 0), []
+        )
+    crew.gather(None)  # any worker that it does not fit has said so by now
+    return found
 
 
 def load(estimator: Any, folder: str | os.PathLike[str], prefix: str, which: str) -> str:
@@ -87,7 +121,13 @@ def resume(estimator: Any, found: Found, epoch_period: Any, batch_period: Any) -
         run.resumed = run.active
         return
     with np.load(found.checkpoint.files[ARRAYS]) as arrays:
-        state = codec.decode(manifest["workers"][0], arrays)
+        workers = manifest["workers"]
+        state = _codec.decode(workers[run.crew.rank % len(workers)], arrays)
+        if not run.crew.first:
+            state["weights"] = {
+                **_trained(estimator, workers[0]["weights"], arrays),
+                **state["weights"],
+            }
 
     def restore_model() -> None:
         found.model.apply()
@@ -102,7 +142,15 @@ def resume(estimator: Any, found: Found, epoch_period: Any, batch_period: Any) -
     restore_model()
     progress.restore_position(estimator, state)
     position, run.resumed = run.position, True
+    if position.batch_in_epoch:  # a handler may have cause to stop before the epoch goes on
+        run.at("started", lambda: progress.restore_handlers(estimator, state))
     run.at("positioned", restore_rest)
+
+
+def _trained(estimator: Any, weights: dict[str, Any], arrays: Any) -> dict[str, Any]:
+    """The first worker saves these for all."""
+    names = {name for p, name in parameter_names(estimator).items() if p.grad_req != "null"}
+    return _codec.decode({name: weights[name] for name in names & weights.keys()}, arrays)
 
 
 def _position_by_name(

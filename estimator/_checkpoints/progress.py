@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import warnings
 from collections import Counter
@@ -12,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from .. import _params_file, _random, _trainer
+from .._codec import can_encode
 from .._compat import is_ours
+from .._crew import Crew
 from .._snapshot import host_copies, put_weights
 from .._state import Ending, Position, run_of
 from ..metrics._base import Compiled
-from .codec import can_encode
 
 
 def capture(estimator: Any) -> dict[str, Any]:
@@ -33,14 +35,15 @@ def capture(estimator: Any) -> dict[str, Any]:
     }
 
 
-def capture_weights(estimator: Any, saved_by_net: bool) -> dict[str, list[np.ndarray]]:
+def capture_weights(estimator: Any, saved_by_net: bool, crew: Crew) -> dict[str, list[np.ndarray]]:
     """Each device's weights, for those that the `.params` file may not hold exactly."""
     trainer, weights = estimator.trainer, {}
     in_net = _trainer.structural_names(estimator.net)
     outside = {n: p for p, n in _trainer.parameter_names(estimator).items() if n not in in_net}
     apart = trainer._kvstore is None  # nothing keeps the devices alike
     for name, parameter in {**({} if saved_by_net else in_net), **outside}.items():
-        if parameter._data is not None and parameter._stype == "default":
+        sent_by_first = parameter.grad_req != "null" and not crew.first
+        if parameter._data is not None and parameter._stype == "default" and not sent_by_first:
             weights[name] = [array.asnumpy() for array in host_copies(parameter, apart)]
     return weights
 
@@ -77,9 +80,15 @@ def restore_model(estimator: Any, state: dict[str, Any]) -> None:
             parameters[name]._load_init(values[0], None)
         if len(values) in (1, len(parameters[name]._data)):  # or else the mean must do
             weights[parameters[name]] = values
-    put_weights(estimator.trainer, weights)
+    put_weights(estimator.trainer, weights, masters=False)
     for name, part in _tunable(estimator.trainer):
         vars(part).update(state["settings"].get(name, {}))
+
+
+def restore_handlers(estimator: Any, state: dict[str, Any]) -> None:
+    for name, handler in _stateful(estimator):
+        if name in state["handlers"]:
+            handler.load_state_dict(copy.deepcopy(state["handlers"][name]))
 
 
 def restore_rest(estimator: Any, state: dict[str, Any]) -> None:
@@ -90,9 +99,8 @@ def restore_rest(estimator: Any, state: dict[str, Any]) -> None:
         if "state" in saved and hasattr(metric, "load_state_dict"):
             metric.load_state_dict(saved["state"])
         vars(metric).update(saved["attributes"])
-    for name, handler in _stateful(estimator):
-        if name in state["handlers"]:
-            handler.load_state_dict(state["handlers"][name])
+    restore_handlers(estimator, state)
+    run_of(estimator).history._load(state["history"])
     _random.set_host_state(state["random"])
 
 

@@ -154,7 +154,7 @@ class Store:
                 _files.staged(path).touch()  # for the system's own error, which MXNet would hide
                 write(_files.staged(path))
                 if suffix == PARAMS:
-                    check_whole(_files.staged(path))
+                    _params_file.check_whole(_files.staged(path))
         except BaseException:
             self.abandon(name)
             raise
@@ -241,10 +241,3 @@ def _try(lock: filelock.BaseFileLock) -> bool:
     except filelock.Timeout:
         return False
     return True
-
-
-def check_whole(path: Path) -> None:
-    try:
-        _params_file.contents(path)
-    except ValueError:
-        raise OSError("the file was left incomplete, as happens when the disk is full") from None

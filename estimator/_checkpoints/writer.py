@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _files
+from .. import _codec, _files
+from .._crew import Crew
 from .._random import reseed_mxnet
 from .._state import RunState, run_of
-from . import codec, model, progress
+from . import model, progress
 from .store import ARRAYS, PARAMS, STATES, Store
 
 
@@ -37,8 +38,8 @@ def writer_for(run: RunState, folder: Any, prefix: str) -> Writer:
     if key not in run.shared:
         same = (Writer, os.path.realpath(os.path.join(folder, f"{prefix}-")))
         if same not in run.shared:
-            writer = Writer(Store(folder, prefix))
-            if run.active:
+            writer = Writer(Store(folder, prefix), run.crew.sharing("checkpoints"))
+            if run.active and writer.crew.first:
                 run.cleanup.enter_context(writer.store.locked())
                 run.cleanup.callback(writer.close)
             run.shared[same] = writer
@@ -47,8 +48,8 @@ def writer_for(run: RunState, folder: Any, prefix: str) -> Writer:
 
 
 class Writer:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, crew: Crew) -> None:
+        self.store, self.crew = store, crew
         self.saved_at: tuple[int, int] | None = None  # the epoch and batch of the last save
         self._thread: ThreadPoolExecutor | None = None
         self._jobs: list[tuple[str | None, Future[None]]] = []
@@ -65,9 +66,12 @@ class Writer:
     ) -> None:
         """Save under `name`, and once that is committed, delete the checkpoints now `expired`."""
         run, background = run_of(estimator), audience.background
-        content = {**self._stage(estimator, name), "score": score}
+        writes = self.crew.first  # the other workers only send their state
+        content = {**self._stage(estimator, name), "score": score} if writes else {}
 
         def commit(states: list[Any] | None) -> None:
+            if not writes:
+                return
             self._commit(name, content, states, background and run.active)
             for old in expired():
                 self._run(partial(self.store.delete, old), background and run.active)
@@ -75,7 +79,7 @@ class Writer:
         if not (run.active and self.store.numbers(name)):  # no run resumes from its state
             commit(None)
             return
-        if audience.watched and not background:  # they may expect the files, as with MXNet
+        if writes and audience.watched and not background:  # they may expect MXNet's files
             self._commit(name, {**content, "provisional": True}, None, background=False)
         position = run.position
         self.saved_at = saved_at = (position.epoch, position.batch)
@@ -88,12 +92,13 @@ class Writer:
                 return
             state = progress.capture(estimator)
             exact = not audience.watched and len(estimator.context) == 1
-            state["weights"] = progress.capture_weights(estimator, saved_by_net=exact)
-            commit([state])
+            state["weights"] = progress.capture_weights(estimator, exact and writes, self.crew)
+            commit(self.crew.gather(state))
             if position.batch_in_epoch:
                 reseed_mxnet(estimator, position.epoch, position.batch, 1)
 
         self._unfinished[name] = finish, audience
+        self.crew.agree_after_this_batch()
         run.at("event_done", finish)
 
     def _stage(self, estimator: Any, name: str) -> dict[str, Any]:
@@ -115,16 +120,16 @@ class Writer:
         self, name: str, content: dict[str, Any], states: list[Any] | None, background: bool
     ) -> None:
         """`states` has each worker's progress; None commits the weights and optimizer alone."""
-        arrays: codec.Arrays = {}
+        arrays: _codec.Arrays = {}
         weights = [state.pop("weights") for state in states or ()]
-        encoded = [codec.encode(state, arrays) for state in states or ()]  # a copy, taken now
+        encoded = [_codec.encode(state, arrays) for state in states or ()]  # a copy, taken now
 
         def write() -> None:
             params = self.store.path(name, PARAMS)
             params = _files.staged(params) if _files.staged(params).exists() else params
             with _files.saving(self.store.path(name, ARRAYS)):
                 for state, each in zip(encoded, weights):
-                    state["weights"] = codec.encode(progress.differing(each, params), arrays)
+                    state["weights"] = _codec.encode(progress.differing(each, params), arrays)
             if states:
                 self.store.stage(name, ARRAYS, lambda path: _save_arrays(path, arrays))
             suffixes = [PARAMS, STATES, ARRAYS] if states else [PARAMS, STATES]
@@ -162,7 +167,7 @@ class Writer:
         try:
             # A later handler raised. The save stands, unless one with state missed the event.
             for name, (finish, audience) in list(self._unfinished.items()):
-                if any(map(progress.would_miss_event, audience.later)):
+                if self.crew.size > 1 or any(map(progress.would_miss_event, audience.later)):
                     self.store.abandon(name)
                 else:
                     finish()
@@ -172,6 +177,6 @@ class Writer:
         self.report()
 
 
-def _save_arrays(path: Path, arrays: codec.Arrays) -> None:
+def _save_arrays(path: Path, arrays: _codec.Arrays) -> None:
     with open(path, "wb") as file:
         np.savez(file, **arrays)

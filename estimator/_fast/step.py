@@ -151,7 +151,7 @@ def _all_fresh(weights: list[Any]) -> bool:
     return all(read(handle, out) == 0 and fresh.value for handle in weights)
 
 
-def step(trainer: Any, batch_size: int) -> bool:
+def step(trainer: Any, batch_size: float) -> bool:
     """Take the step, or return False with nothing changed."""
     if not _is_plain_trainer(trainer) or hasattr(trainer, "_amp_loss_scaler"):
         return False

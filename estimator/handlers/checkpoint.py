@@ -13,7 +13,9 @@ from .._checkpoints import loading, retention
 from .._checkpoints.writer import Audience, Writer, writer_for
 from .._checks import check_count, check_period, check_positive
 from .._compat import is_a, is_ours
+from .._engines import store_kind
 from .._state import Ending, Position, run_of
+from .._trainer import update_on_devices
 from ..events import BatchEnd, EpochEnd, TrainBegin
 from ._watching import Watching
 
@@ -43,6 +45,8 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
     Attributes:
         saved_checkpoints: The names of the newest checkpoints, oldest first.
     """
+
+    _needs_every_step = True
 
     def __init__(
         self,
@@ -104,6 +108,8 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
             self._bind(estimator)
             self.best = self._monitor.worst
             self._retention = retention.Retention(self._keep_best or 0, self._monitor)
+        if "dist" in store_kind(estimator.trainer):
+            update_on_devices(estimator.trainer, "CheckpointHandler")
         writer = self._writer(estimator)
         if self.resume_from_checkpoint:
             self._resume_from_checkpoint(estimator)
@@ -115,11 +121,11 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self._event = BatchEnd
         self._writer(estimator).report()
-        if self.current_batch == 0:
+        if self.current_batch == 0 and self._writer(estimator).crew.first:
             self._save_symbol(estimator)
         if _is_due(self._start.batch + self.current_batch, self.batch_period):
             self._save_checkpoint(estimator)
-        elif self._time_is_up():
+        elif self._minute_period and self._time_is_up(estimator):
             # The best must not depend on the clock, unless nothing else would ever find it.
             self._save(estimator, scored=not (self.epoch_period or self.batch_period))
         self.current_batch += 1
@@ -154,7 +160,8 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
         self._score = None if value is None else retention.score(self._monitor, value)
         improved = self.save_best and value is not None and self.monitor_op(value, self.best)
         if improved:  # first, so that a resume from the numbered one never lacks it
-            self._save_params_and_trainer(estimator, f"{self.model_prefix}-best")
+            with run_of(estimator).evaluated_weights():
+                self._save_params_and_trainer(estimator, f"{self.model_prefix}-best")
         self._save_params_and_trainer(estimator, name)
         lines = [
             f"trained total {batch + (self._event is BatchEnd)} batches, "
@@ -206,10 +213,11 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
         self.trained_epoch = self.trained_batch = -1
         # With resume on, MXNet numbers the batches in an epoch's checkpoint from 0.
         self._lag = int(unit == "epochs" and not self.batch_period)
-        found = loading.newest_usable(estimator, store)
-        self.saved_checkpoints[:] = self._retention.take_stock(store, found)
-        if self.save_best:
-            self.best = retention.best_so_far(store, self._monitor)
+        found = loading.find_for_resume(estimator, store)
+        if run.crew.first:
+            self.saved_checkpoints[:] = self._retention.take_stock(store, found)
+            if self.save_best:
+                self.best = retention.best_so_far(store, self._monitor)
         if run.resumed:  # by another handler
             return
         if found is None:
@@ -241,8 +249,14 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
     def _count_from(self, position: Position) -> None:
         self._start = dataclasses.replace(position)
 
-    def _time_is_up(self) -> bool:
-        return time.monotonic() - self._last_save >= 60 * (self._minute_period or math.inf)
+    def _duty(self) -> tuple[str, list[Any]]:
+        periods = [self.epoch_period, self.batch_period, self._minute_period]
+        return "checkpoints", [*periods, bool(self.resume_from_checkpoint)]
+
+    def _time_is_up(self, estimator: Estimator) -> bool:
+        crew, minutes = self._writer(estimator).crew, (time.monotonic() - self._last_save) / 60
+        due = minutes >= (self._minute_period or math.inf)
+        return crew.is_turn_to_talk(run_of(estimator)) and crew.broadcast(due)
 
     def _save_pause(self, estimator: Estimator) -> None:
         run, writer = run_of(estimator), self._writer(estimator)

@@ -61,7 +61,8 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
         if value is not None and self.monitor_op(value - self.min_delta, self.best):
             self.best, self.wait = value, 0
             if self._restore_best:
-                self._best_weights.take(estimator.net)
+                with run_of(estimator).evaluated_weights():
+                    self._best_weights.take(estimator.net)
         elif value is not None:
             self.wait += 1
             if self.wait >= self.patience:

@@ -46,6 +46,7 @@ class GradientUpdateHandler(BatchEnd):
     _skip_nonfinite = False
     _ignore_stale_grad = False
     _sums: _gradients.GradientSums | None = None
+    _needs_every_step = True
     skipped_steps = 0
 
     def __init__(
@@ -68,7 +69,10 @@ class GradientUpdateHandler(BatchEnd):
         self._ignore_stale_grad = ignore_stale_grad
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        size = batch_step_size(estimator, kwargs.get("batch"), kwargs["loss"])
+        crew, loss = run_of(estimator).crew, kwargs["loss"]
+        idle = loss is None and crew.size > 1
+        own = 0 if idle else batch_step_size(estimator, kwargs.get("batch"), loss)
+        size = crew.step_size(estimator.trainer, own, mark_fresh=not self._ignore_stale_grad)
         if self._accumulate == 1:
             self._step(estimator, size)
             return
@@ -100,6 +104,10 @@ class GradientUpdateHandler(BatchEnd):
             run.at_every("batches_done", lambda: self.flush(estimator))
             run.cleanup.callback(setattr, self, "_sums", None)
 
+    @property
+    def _steps_with_crew(self) -> bool:
+        return type(self).batch_end is GradientUpdateHandler.batch_end
+
     def _options(self, trainer: Any) -> list[str]:
         """The settings that must see the reduced gradients before any weight changes."""
         flags = {
@@ -113,10 +121,10 @@ class GradientUpdateHandler(BatchEnd):
         if options := self._options(trainer):
             _trainer.update_on_devices(trainer, " and ".join(options))
 
-    def _step(self, estimator: Estimator, size: int) -> None:
+    def _step(self, estimator: Estimator, size: float) -> None:
         trainer = estimator.trainer
         if self._ignore_stale_grad:
-            _gradients.even_out_stale(trainer)
+            _gradients.even_out_stale(trainer, run_of(estimator).crew)
         if self._skip_nonfinite or self._clipping.given():
             self._guarded_step(trainer, size)
         elif self._ignore_stale_grad:
@@ -127,7 +135,7 @@ class GradientUpdateHandler(BatchEnd):
             if parameter._grad_req == "add":
                 parameter.zero_grad()
 
-    def _guarded_step(self, trainer: Any, size: int) -> None:
+    def _guarded_step(self, trainer: Any, size: float) -> None:
         trainer.allreduce_grads()
         parameters = _gradients.fresh(trainer)
         scaled = hasattr(trainer, "_amp_loss_scaler")

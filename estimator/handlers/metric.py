@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 class MetricHandler(EpochBegin, BatchEnd):
     """Reset `metrics` as an epoch begins, and update them after each batch."""
 
+    _needs_every_step = False
+
     def __init__(self, metrics: Any, priority: float = -1000) -> None:
         self.metrics = check_metrics(metrics)
         self.priority = priority

@@ -30,6 +30,7 @@ class StoppingHandler(TrainBegin, BatchEnd, EpochEnd):
 
     max_epoch = _Limit()
     max_batch = _Limit()
+    _counts_batches = _needs_every_step = True
 
     def __init__(self, max_epoch: int | None = None, max_batch: int | None = None) -> None:
         self.max_epoch = check_period("max_epoch", max_epoch)

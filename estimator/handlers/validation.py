@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from .._checks import check_handlers, check_period
+from .._checks import accepted_by, check_handlers, check_period
 from .._feed import check_data
 from .._state import run_of
 from .._tracking import ROLES, name_for_role, tracker_for
@@ -29,6 +28,7 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd):
 
     _name = "validation"
     _at_start = False
+    _needs_every_step = True
 
     def __init__(
         self,
@@ -87,7 +87,11 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd):
         if run.resumed:
             self.current_epoch, self.current_batch = run.position.epoch, run.position.batch
         elif self._at_start:
+            run.crew.share_weights(estimator, self.val_data)
             self._validate(estimator)
+
+    def _duty(self) -> tuple[str, list[Any]]:
+        return "validation", [self.epoch_period, self.batch_period, self._at_start]
 
     def _recorded_names(self, estimator: Estimator) -> dict[str, Any]:
         return {} if self._is_main else tracker_for(estimator, self._name).names()
@@ -96,10 +100,13 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd):
         run, evaluate = run_of(estimator), self.eval_fn or estimator.evaluate
         offered = {"batch_axis": estimator.batch_axis, "event_handlers": self.event_handlers}
         evaluations = run.evaluations
-        with self._own_metrics(estimator):
-            evaluate(val_data=self.val_data, **_accepted_by(evaluate, offered))
+        crew = run.crew.sharing("validation")
+        with self._own_metrics(estimator), run.evaluated_by(crew), run.evaluated_weights():
+            evaluate(val_data=self.val_data, **accepted_by(evaluate, offered))
             if run.active and run.evaluations == evaluations:  # it updated the metrics itself
-                run.record(tracker_for(estimator, self._name).values())
+                tracker = tracker_for(estimator, self._name)
+                crew.merge(tracker.metrics)
+                run.record(tracker.values())
 
     @contextmanager
     def _own_metrics(self, estimator: Estimator) -> Iterator[None]:
@@ -115,13 +122,3 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd):
             yield
         finally:
             estimator._val_metrics, run.evaluation_name = main, "validation"
-
-
-def _accepted_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
-    try:
-        parameters = inspect.signature(function).parameters
-    except ValueError:
-        return offered
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return offered
-    return {name: value for name, value in offered.items() if name in parameters}

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._compat import NDArray, mx
+from ._compat import NDArray, mx
 
 Arrays = dict[str, np.ndarray]
 

@@ -1,0 +1,103 @@
+"""A history as CSV: a row for each moment, and a column for each name."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import json
+import numbers
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+Columns = dict[str, dict[str, list[Any]]]
+
+# Spreadsheets read these as text: anything else could be a formula, a number, a date or a truth.
+_PLAIN_TEXT = re.compile(r"(?!(true|false)$|[a-z]{3,9}\W?\d+$)[^\W\d]", re.IGNORECASE)
+
+
+def _as_text(text: str) -> str:
+    return text if _PLAIN_TEXT.match(text) else f"'{text}"
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        return f"'{value}"
+    return repr(value) if isinstance(value, numbers.Real) else json.dumps(value)
+
+
+def write(columns: Mapping[str, Mapping[str, list[Any]]], path: Path) -> None:
+    rows: dict[tuple[int, int, int], dict[str, str]] = {}
+    for name, column in columns.items():
+        repeats: Counter[tuple[int, int]] = Counter()
+        for value, epoch, batch in zip(column["values"], column["epochs"], column["batches"]):
+            repeats[batch, epoch] += 1
+            rows.setdefault((batch, epoch, repeats[batch, epoch]), {})[name] = _cell(value)
+    # Without the mark, Excel takes UTF-8 for the local code page.
+    encoding = "utf-8" if "".join(columns).isascii() else "utf-8-sig"
+    with open(path, "w", newline="", encoding=encoding) as file:
+        writer = csv.writer(file)
+        writer.writerow(["epoch", "batch", *map(_as_text, columns)])
+        for (batch, epoch, _), cells in sorted(rows.items()):
+            writer.writerow([epoch, batch, *(cells.get(name, "") for name in columns)])
+
+
+def _decoded(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252")
+
+
+def _value(cell: str, delimiter: str) -> Any:
+    if cell.startswith("'"):
+        return cell[1:]
+    if cell.startswith("["):
+        return json.loads(cell)
+    # Where semicolons part the cells, the comma is the decimal mark.
+    return float(cell.replace(",", ".") if delimiter == ";" else cell)
+
+
+def _whole(cell: str, delimiter: str) -> int:
+    if not re.fullmatch(r"\d+([.,]0{1,2})?", cell):  # 1.000 could be one or a thousand
+        raise ValueError(cell)
+    return int(_value(cell, delimiter))
+
+
+def read(path: Path) -> Columns:
+    text = _decoded(path.read_bytes())
+    start = re.search(r"""(?im)(?:^|(?<=\r))\W*?epoch[" ]*([,;\t|])[" ]*batch\b""", text)
+    if start is None:
+        raise ValueError(f"{path} has no header that begins with the columns epoch and batch.")
+    delimiter = start[1]
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+    header = next(row for _, row in rows if {"epoch", "batch"} <= {x.lower() for x in row})
+    first = [cell.lower() for cell in header].index("epoch")
+    names = [name.removeprefix("'") for name in header[first + 2 :]]
+    if len(set(filter(None, names))) < len(list(filter(None, names))):
+        raise ValueError(f"{path} has two columns of one name. Rename one of them.")
+    columns: Columns = {name: {"values": [], "epochs": [], "batches": []} for name in names if name}
+    for line, row in rows:
+        cells = [*row[first:], "", ""]
+        filled = [(index, cell) for index, cell in enumerate(cells[2:]) if cell]
+        if row == header or not any(row):
+            continue
+        try:
+            epoch, batch = (_whole(cell, delimiter) for cell in cells[:2])
+            for index, cell in filled:
+                column = columns[names[index]]
+                column["values"].append(_value(cell, delimiter))
+                column["epochs"].append(epoch)
+                column["batches"].append(batch)
+        except (ValueError, LookupError):
+            raise ValueError(
+                f"{path}, line {line}: {delimiter.join(row)!r} is not a whole epoch and batch "
+                "followed by a plain number or nothing under each name. Correct or remove it."
+            ) from None
+    return columns

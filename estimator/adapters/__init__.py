@@ -1,0 +1,1 @@
+"""Runs the callbacks of other libraries."""

@@ -1,0 +1,160 @@
+"""Runs GluonTS's trainer callbacks, unchanged."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import tempfile
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from .. import _trainer
+from .._codec import can_encode
+from .._compat import mx
+from .._extras import require
+from .._state import run_of
+from ..batch_processor import infer_shapes
+from ..events import BatchBegin, BatchEnd, EpochBegin, EpochEnd, TrainBegin, TrainEnd
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+__all__ = ["CallbackHandler"]
+
+
+class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, TrainEnd):
+    """Call each `gluonts.mx.trainer.callback.Callback`'s ten hooks, as GluonTS's trainer does.
+
+    A hook that returns False stops the run.
+    """
+
+    _runs_user_code = True
+
+    def __init__(self, callbacks: Any, priority: float = -900) -> None:
+        kind = require("gluonts.mx.trainer.callback", "CallbackHandler").Callback
+        self.callbacks = [callbacks] if isinstance(callbacks, kind) else list(callbacks)
+        for callback in self.callbacks:
+            if not isinstance(callback, kind):
+                raise ValueError(f"{callback!r} is not an instance of GluonTS's Callback.")
+        self.priority = priority
+
+    def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        run = run_of(estimator)
+        _trainer.update_on_devices(estimator.trainer, "GluonTS's callbacks, which set weights,")
+        self._folder = run.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gluonts-"))
+        initial = os.path.join(self._folder, "state-init.params")
+        self._best = {"params_path": initial, "epoch_no": -1, "score": math.inf}
+        self._initialised = False
+        length = run.feed.length() or 1
+        epochs = estimator.max_epoch or math.ceil((estimator.max_batch or 0) / length)
+        self._call(estimator, "on_train_start", max_epochs=epochs + run.position.epoch)
+        run.at_every("batches_done", lambda: self._end_training_epoch(estimator))
+        run.at_every("evaluation_begins", lambda: self._validating(estimator, "epoch_start"))
+        run.at_every("evaluation_batch_done", lambda: self._validating(estimator, "batch_end"))
+        run.at_every("evaluation_done", lambda: self._validating(estimator, "epoch_end"))
+
+    def epoch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        self._going_on = True
+        if self._initialised or run_of(estimator).resumed:  # a warm start yields to a checkpoint
+            self._initialised = True
+            self._call(estimator, "on_train_epoch_start", training_network=estimator.net)
+
+    def batch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        if not self._initialised:
+            self._initialised = True
+            infer_shapes(estimator, kwargs["batch"])
+            for hook in ("on_network_initializing_end", "on_train_epoch_start"):
+                self._call(estimator, hook, training_network=estimator.net)
+
+    def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        self._call(estimator, "on_train_batch_end", training_network=estimator.net)
+
+    def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        run = run_of(estimator)
+        if not self._initialised:
+            return
+        validation = run.history.get("validation loss")
+        if validation and validation.epochs[-1] == run.epoch:
+            loss = validation[-1]
+        else:
+            loss = run.tracker.loss.get()[1]
+        # GluonTS's model averaging looks for these two files.
+        stem = os.path.join(self._folder, f"state_{run.epoch}")
+        info = {"params_path": f"{stem}-0000.params", "epoch_no": run.epoch, "score": loss}
+        estimator.net.save_parameters(info["params_path"])
+        with open(f"{stem}-epoch-info.json", "w") as file:
+            json.dump(info, file)
+        if loss < self._best["score"]:
+            self._best = info
+        if self._going_on:
+            arguments = {**_of_epoch(estimator, loss), "ctx": _context(estimator)}
+            self._call(estimator, "on_epoch_end", **arguments, best_epoch_info=self._best)
+
+    def train_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        arguments = {"training_network": estimator.net, "temporary_dir": self._folder}
+        self._call(estimator, "on_train_end", **arguments, ctx=_context(estimator))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"callbacks": [_attributes(callback) for callback in self.callbacks]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for callback, saved in zip(self.callbacks, state["callbacks"]):
+            _restore(callback, saved)
+
+    def _call(self, estimator: Estimator, hook: str, **arguments: Any) -> bool:
+        going_on = True
+        for callback in self.callbacks:
+            result = getattr(callback, hook)(**arguments)
+            if result is not None and not result:
+                estimator.stop(f"{type(callback).__name__}.{hook} ended the run")
+                going_on = False
+        return going_on
+
+    def _end_training_epoch(self, estimator: Estimator) -> None:
+        loss = run_of(estimator).tracker.loss.get()[1]
+        self._going_on = self._call(estimator, "on_train_epoch_end", **_of_epoch(estimator, loss))
+
+    def _validating(self, estimator: Estimator, moment: str) -> None:
+        run, hook = run_of(estimator), f"on_validation_{moment}"
+        if run.evaluation_name != "validation" or not self._initialised:
+            return
+        if moment != "epoch_end":
+            self._call(estimator, hook, training_network=estimator.net)
+        elif self._going_on:
+            loss = (run.history.get("validation loss") or [math.nan])[-1]
+            self._going_on = self._call(estimator, hook, **_of_epoch(estimator, loss))
+
+
+def _of_epoch(estimator: Estimator, loss: float) -> dict[str, Any]:
+    return {
+        "epoch_no": run_of(estimator).epoch,
+        "epoch_loss": float(loss),
+        "training_network": estimator.net,
+        "trainer": estimator.trainer,
+    }
+
+
+def _context(estimator: Estimator) -> Any:
+    return estimator.context[0] if len(estimator.context) == 1 else estimator.context
+
+
+def _attributes(part: Any, depth: int = 3) -> dict[str, Any]:
+    """Callbacks have no `state_dict`, so take their plain attributes, and their helpers'."""
+    items: Iterable[tuple[str, Any]] = getattr(part, "__dict__", {}).items()
+    state: dict[str, Any] = {"kind": type(part).__name__, "values": {}, "parts": {}}
+    for name, value in items:
+        if name.startswith("__") or name == "predictor" or isinstance(value, mx.gluon.Block):
+            continue
+        if can_encode(value):
+            state["values"][name] = value
+        elif depth and type(value).__module__.startswith("gluonts."):
+            state["parts"][name] = _attributes(value, depth - 1)
+    return state
+
+
+def _restore(part: Any, state: dict[str, Any]) -> None:
+    if type(part).__name__ == state["kind"] and hasattr(part, "__dict__"):
+        vars(part).update(state["values"])
+        for name, inner in state["parts"].items():
+            _restore(getattr(part, name, None), inner)

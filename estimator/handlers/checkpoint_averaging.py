@@ -1,0 +1,65 @@
+"""Ends a run on the mean of its best checkpoints."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .. import _params_file
+from .._checkpoints.store import PARAMS
+from .._snapshot import put_weights
+from .._state import Ending, run_of
+from .._trainer import structural_names
+from ..events import TrainEnd
+from .checkpoint import CheckpointHandler
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+
+class CheckpointAveragingHandler(TrainEnd):
+    """Leave in the net the mean of the checkpoints that `CheckpointHandler(keep_best=k)` kept.
+
+    `weighting` is "equal", or "softmax" of the monitored values, which favours the better ones.
+    """
+
+    def __init__(
+        self, checkpoints: CheckpointHandler, weighting: str = "equal", priority: float = -400
+    ) -> None:
+        if not (isinstance(checkpoints, CheckpointHandler) and checkpoints._keep_best):
+            raise ValueError(
+                "checkpoints must be a CheckpointHandler with a monitor and keep_best."
+            )
+        if weighting not in ("equal", "softmax"):
+            raise ValueError(f"weighting is {weighting!r}, but must be 'equal' or 'softmax'.")
+        self.checkpoints, self.weighting, self.priority = checkpoints, weighting, priority
+
+    def _attach(self, estimator: Estimator) -> None:
+        if self.checkpoints not in run_of(estimator).handlers:
+            raise ValueError("Pass the CheckpointHandler to fit too, or it will save nothing.")
+
+    def train_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        run = run_of(estimator)
+        if run.ends_as(Ending.PAUSE):
+            return
+        crew = run.crew.sharing("checkpoints")
+        means = crew.broadcast(self._means(estimator) if crew.first else None)
+        parameters = structural_names(estimator.net)
+        weights = {parameters[name]: [_params_file.as_mxnet(x)] for name, x in means.items()}
+        put_weights(estimator.trainer, weights)
+
+    def _means(self, estimator: Estimator) -> dict[str, np.ndarray]:
+        best, store = self.checkpoints.best_checkpoints, self.checkpoints._writer(estimator).store
+        values = np.array(list(best.values()))
+        shares = np.ones(len(values))
+        if self.weighting == "softmax":  # the first is the best, whichever way is better
+            shares = np.exp(-np.where(values == values[:1], 0, np.abs(values - values[:1])))
+        means: dict[str, np.ndarray] = {}
+        for name, share in zip(best, shares / shares.sum()):
+            path = store.open(name).files[PARAMS]
+            for key, array in _params_file.load(path, _params_file.contents(path)).items():
+                means[key] = means.get(key, 0) + share * array.asnumpy().astype(np.float64)
+        parameters = structural_names(estimator.net)
+        kinds = {key: np.dtype(parameters[key].dtype) for key in means}
+        return {key: x.astype(kinds[key]) for key, x in means.items() if kinds[key].kind == "f"}

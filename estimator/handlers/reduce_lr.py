@@ -1,0 +1,89 @@
+"""Lowers the learning rate when progress stalls."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from .._checks import check_count, check_no_scheduler, check_number
+from .._monitor import Monitor
+from .._snapshot import WeightSnapshot
+from .._state import run_of
+from ..events import EpochEnd, TrainBegin
+from .logging import format_rate
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+
+class ReduceLROnPlateauHandler(TrainBegin, EpochEnd):
+    """Multiply the learning rate by `factor` once `patience` measurements have not improved.
+
+    An improvement beats the best by `min_delta`. The rate goes no lower than `min_lr`; with
+    `stop_at_floor`, a plateau at that rate ends the run. With `restore_best`, each plateau also
+    takes the weights back to the best so far.
+    """
+
+    def __init__(
+        self,
+        monitor: Any,
+        *,
+        factor: float = 0.1,
+        patience: int = 10,
+        min_lr: float = 0.0,
+        min_delta: float = 0.0,
+        mode: str = "auto",
+        stop_at_floor: bool = False,
+        restore_best: bool = False,
+        priority: float = -400,
+    ) -> None:
+        if not 0 < check_number("factor", factor) < 1:
+            raise ValueError(f"factor is {factor!r}, but must lie between 0 and 1.")
+        if stop_at_floor and not min_lr:
+            raise ValueError("stop_at_floor needs a floor. Set min_lr above 0.")
+        self._monitor = Monitor(monitor, mode)
+        self.factor, self.patience = factor, check_count("patience", patience, least=0)
+        self.min_lr = check_number("min_lr", min_lr)
+        self.min_delta = check_number("min_delta", min_delta)
+        self.stop_at_floor, self.restore_best, self.priority = stop_at_floor, restore_best, priority
+        self.best, self.wait, self._best_weights = self._monitor.worst, 0, WeightSnapshot()
+
+    def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        check_no_scheduler(estimator.trainer, self)
+        self._monitor.bind(estimator)
+        self.best, self.wait, self._best_weights = self._monitor.worst, 0, WeightSnapshot()
+
+    def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        value = self._monitor.fresh_value()
+        if value is None:
+            return
+        if self._monitor.improves(value, self.best, self.min_delta):
+            self.best, self.wait = value, 0
+            if self.restore_best:
+                self._best_weights.take(estimator.net)
+            return
+        self.wait += 1
+        if self.wait >= self.patience:
+            self.wait = 0
+            self._best_weights.restore(estimator)
+            self._reduce(estimator)
+
+    def state_dict(self) -> dict[str, Any]:
+        weights, monitor = self._best_weights.state_dict(), self._monitor.state_dict()
+        return {"best": self.best, "wait": self.wait, "weights": weights, "monitor": monitor}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._monitor.load_state_dict(state["monitor"]):
+            self.best, self.wait = state["best"], state["wait"]
+            self._best_weights.load_state_dict(state["weights"])
+
+    def _reduce(self, estimator: Estimator) -> None:
+        rate = estimator.trainer.learning_rate
+        if rate > self.min_lr * (1 + 1e-9):  # 0.1 * 0.1 is a hair above 0.01
+            estimator.trainer.set_learning_rate(max(rate * self.factor, self.min_lr))
+            estimator.logger.info(
+                "[Epoch %d] ReduceLROnPlateauHandler: learning rate is now %s",
+                run_of(estimator).epoch,
+                format_rate(estimator.trainer.learning_rate),
+            )
+        elif self.stop_at_floor:
+            estimator.stop(f"{self._monitor.name} stopped improving at the lowest learning rate")

@@ -1,0 +1,80 @@
+"""Records statistics of weights and gradients, layer by layer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .. import _trainer
+from .._checks import check_period
+from .._state import run_of
+from ..events import BatchEnd, EpochEnd
+from .gradient_update import batch_step_size
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+
+_STATISTICS: dict[str, Any] = {
+    "mean": np.mean,
+    "std": np.std,
+    "min": np.min,
+    "max": np.max,
+    "norm": np.linalg.norm,
+}
+
+
+class StatisticsHandler(BatchEnd, EpochEnd):
+    """Record "weights.0.bias.mean", "gradients.0.bias.norm" and so on: mean, std, min, max, norm.
+
+    `pattern` chooses parameters, as in `ConstraintHandler`. Weights are measured at each epoch's
+    end, and the mean gradient on its first batch, before any clipping. With `batch_period`, both
+    are measured before every so many updates instead.
+    """
+
+    def __init__(
+        self,
+        pattern: str = "",
+        *,
+        weights: bool = True,
+        gradients: bool = True,
+        batch_period: int | None = None,
+        priority: float = -2500,
+    ) -> None:
+        self.pattern, self.weights, self.gradients = pattern, weights, gradients
+        self.batch_period, self.priority = check_period("batch_period", batch_period), priority
+
+    def _attach(self, estimator: Estimator) -> None:
+        self._parameters = _trainer.matching(estimator.net, self.pattern)
+
+    def _recorded_names(self, estimator: Estimator) -> dict[str, None]:
+        groups = ["weights"] * self.weights + ["gradients"] * self.gradients
+        names = (f"{group}.{name}" for group in groups for name in self._parameters)
+        return {f"{name}.{statistic}": None for name in names for statistic in _STATISTICS}
+
+    def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        position, period = run_of(estimator).position, self.batch_period
+        if not (position.batch % period == 0 if period else position.batch_in_epoch == 1):
+            return
+        if self.gradients and kwargs["loss"] is not None:
+            size = batch_step_size(estimator, kwargs["batch"], kwargs["loss"])
+            means = _trainer.mean_gradients(self._parameters, estimator.trainer, size)
+            self._record(estimator, "gradients", means)
+        if period:
+            self._record_weights(estimator)
+
+    def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        if not self.batch_period:
+            self._record_weights(estimator)
+
+    def _record_weights(self, estimator: Estimator) -> None:
+        ready = {name: p._data[0] for name, p in self._parameters.items() if p._data is not None}
+        self._record(estimator, "weights", ready if self.weights else {})
+
+    @staticmethod
+    def _record(estimator: Estimator, group: str, arrays: dict[str, Any]) -> None:
+        for name, array in arrays.items():
+            values = array.asnumpy().astype(np.float64).ravel()
+            measured = {f"{group}.{name}.{key}": of(values) for key, of in _STATISTICS.items()}
+            run_of(estimator).record(measured)

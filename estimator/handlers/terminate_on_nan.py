@@ -1,0 +1,92 @@
+"""Ends a run that has diverged."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._gradients import finite_flag
+from .._shards import arrays_in
+from .._state import run_of
+from ..events import BatchEnd, EpochEnd, TrainBegin
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+
+# A batch is checked this many batches later, when the loop has waited for it anyway.
+_LAG = 3
+
+
+class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd):
+    """Stop within a few batches of a loss that is NaN or infinite, and save no such checkpoint.
+
+    `parameters` also checks the weights after each batch. `metrics` also checks the metrics every
+    few batches, which waits for them.
+    """
+
+    def __init__(
+        self, parameters: bool = False, metrics: bool = False, priority: float = -900
+    ) -> None:
+        self.parameters, self.metrics, self.priority = parameters, metrics, priority
+        self._pending: deque[tuple[int, list[Any], Any]] = deque()
+        self._diverged = False
+
+    def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        self._pending.clear()
+        self._diverged = False
+        run_of(estimator).save_guards.append(lambda: self._is_sound(estimator))
+
+    def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        batch = run_of(estimator).position.batch
+        flag = _parameter_flag(estimator) if self.parameters else None
+        self._pending.append((batch, list(arrays_in(kwargs["loss"])), flag))
+        self._check_batches(estimator, keep=_LAG)
+        if self.metrics and batch % (_LAG + 1) == 0:
+            self._check_metrics(estimator, estimator.train_metrics)
+
+    def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        self._check_batches(estimator, keep=0)
+        if self.metrics:
+            self._check_metrics(estimator, [*estimator.train_metrics, *estimator.val_metrics])
+
+    def _is_sound(self, estimator: Estimator) -> bool:
+        """A finite loss can still have left weights that are not, so a save checks those too."""
+        self._pending.append((run_of(estimator).position.batch, [], _parameter_flag(estimator)))
+        self._check_batches(estimator, keep=0)
+        return not self._diverged
+
+    def _check_batches(self, estimator: Estimator, keep: int) -> None:
+        while len(self._pending) > keep:
+            batch, losses, flag = self._pending.popleft()
+            if not all(np.isfinite(_on_host(loss)).all() for loss in losses):
+                self._stop(estimator, f"the loss was NaN or infinite after {batch} batches")
+            elif flag is not None and not flag.asnumpy()[0]:
+                self._stop(estimator, f"a parameter was NaN or infinite after {batch} batches")
+
+    def _check_metrics(self, estimator: Estimator, metrics: list[Any]) -> None:
+        for metric in metrics:
+            for name, value in metric.get_name_value() if metric.num_inst else ():
+                if isinstance(value, numbers.Real) and not math.isfinite(value):
+                    self._stop(estimator, f"{name} was NaN or infinite")
+
+    def _stop(self, estimator: Estimator, reason: str) -> None:
+        if not self._diverged:
+            estimator.logger.warning("TerminateOnNaNHandler: stopping, as %s", reason)
+            estimator.stop(reason)
+        self._diverged = True
+
+
+def _on_host(array: Any) -> Any:
+    return array.asnumpy() if hasattr(array, "asnumpy") else array
+
+
+def _parameter_flag(estimator: Estimator) -> Any:
+    parameters = [p for p in estimator.net.collect_params().values() if p._data is not None]
+    trained = [p._data[0] for p in parameters if p.grad_req != "null"]
+    others = [array for p in parameters if p.grad_req == "null" for array in p._data]
+    return finite_flag(trained + others) if parameters else None

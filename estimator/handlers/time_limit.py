@@ -1,0 +1,45 @@
+"""Ends a run when its time is up."""
+
+from __future__ import annotations
+
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from .._checks import check_positive
+from .._state import Ending, RunState, run_of
+from ..events import BatchEnd, EpochEnd, TrainBegin
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+
+class TimeLimitHandler(TrainBegin, BatchEnd, EpochEnd):
+    """Stop after `limit`, in seconds or as a `timedelta`. The time before a resume counts."""
+
+    def __init__(self, limit: float | timedelta) -> None:
+        seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
+        self.limit = check_positive("limit", seconds)
+        self._run, self._started = RunState(), time.monotonic()
+
+    def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        self._run, self._started = run_of(estimator), time.monotonic()
+
+    def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        self._check()
+
+    def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        self._check()
+
+    def state_dict(self) -> dict[str, float]:
+        return {"seconds": time.monotonic() - self._started}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self._started = time.monotonic() - state["seconds"]
+        self._check()
+
+    def _check(self) -> None:
+        if time.monotonic() - self._started >= self.limit:
+            self._run.request_stop(
+                f"reached the time limit of {self.limit:g} seconds", Ending.LIMIT
+            )

@@ -1,0 +1,48 @@
+"""Starts a run from existing weights."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from .. import weights
+from .._state import run_of
+from ..events import TrainBegin
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+
+class WarmStartHandler(TrainBegin):
+    """Load weights from another net or a file before training, unless a checkpoint was resumed.
+
+    The options are those of `estimator.weights.load`, whose result is kept as `report`.
+    """
+
+    def __init__(
+        self, source: Any, *, skip: bool = False, match: str | None = None, layout: str = "mxnet"
+    ) -> None:
+        if not (isinstance(source, (str, os.PathLike)) or hasattr(source, "collect_params")):
+            raise ValueError(f"source is {source!r}, but must be a gluon.Block or a file's path.")
+        self.source, self.skip, self.match, self.layout = source, skip, match, layout
+        self.report: weights.Report | None = None
+
+    def _attach(self, estimator: Estimator) -> None:
+        # Ahead of the other handlers' turn at that moment, such as a first validation.
+        run_of(estimator).at("started", lambda: self._load(estimator))
+
+    def _load(self, estimator: Estimator) -> None:
+        run, self.report = run_of(estimator), None
+        if run.resumed or not run.crew.first:  # other workers are sent the first one's weights
+            return
+        if hasattr(self.source, "collect_params"):
+            self.report = weights._copy(estimator.net, self.source, self.match, self.skip)
+        else:
+            options = {"match": self.match, "skip": self.skip, "layout": self.layout}
+            self.report = weights.load(estimator.net, self.source, **options)  # type: ignore[arg-type]
+        left = [*self.report.missing, *self.report.mismatched]
+        estimator.logger.info(
+            "WarmStartHandler: loaded %d parameters%s",
+            len(self.report.loaded),
+            f", and not {', '.join(left)}" if left else "",
+        )

@@ -1,0 +1,146 @@
+"""Saves and loads a net's weights as `.params`, `.npz`, `.h5` or `.safetensors`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _files, _params_file
+from .._trainer import structural_names
+from . import _matching
+from ._formats import Listing, Stored, format_of
+
+__all__ = ["Report", "load", "save"]
+
+
+class Report(NamedTuple):
+    """What `load` did, by the net's structural names."""
+
+    loaded: list[str]
+    missing: list[str]  # in the net only
+    unexpected: list[str]  # in the file only, by the file's names
+    mismatched: dict[str, str]  # in both, with the reason that it did not fit
+
+
+def save(net: Any, path: str | os.PathLike[str]) -> None:
+    """Write the weights under their structural names. The file is replaced whole or not at all."""
+    path, arrays = Path(path), {}
+    _, write = format_of(path)
+    for name, parameter in _matching.distinct_parameters(net).items():
+        if parameter._data is None:
+            raise ValueError(f"{name} has no value yet. Initialise the net and run it once.")
+        arrays[name] = _value(parameter)
+    with _files.replacing(path) as staged:
+        write(staged, arrays)
+
+
+def load(
+    net: Any,
+    path: str | os.PathLike[str],
+    *,
+    match: str | None = None,
+    skip: bool = False,
+    layout: str = "mxnet",
+) -> Report:
+    """Load weights, cast to each parameter's type. If it raises, nothing has changed.
+
+    `match` is "name" or "order"; the default is by name unless the file has none. With `skip`,
+    what fits is loaded and the rest reported. `layout="tensorflow"` converts dense and
+    convolution kernels.
+    """
+    if match not in (None, "name", "order") or layout not in ("mxnet", "tensorflow"):
+        raise ValueError(
+            f"match is {match!r} and layout is {layout!r}. "
+            "Choose match from 'name' and 'order', and layout from 'mxnet' and 'tensorflow'."
+        )
+    path = Path(path)
+    listed, _ = format_of(path)
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path} to load weights from.")
+    with _reading(path), listed(path) as listing:
+        report, values = _plan(net, listing, match, skip, layout == "tensorflow")
+    return _apply(report, values, skip, str(path))
+
+
+def _copy(net: Any, source: Any, match: str | None, skip: bool) -> Report:
+    """`load`, from another net."""
+    parameters = _matching.distinct_parameters(source).items()
+    arrays = {name: _value(each) for name, each in parameters if each._data is not None}
+    listing = {name: Stored(array.shape, array.view) for name, array in arrays.items()}
+    return _apply(*_plan(net, listing, match or "name", skip, False), skip, "the source net")
+
+
+def _value(parameter: Any) -> np.ndarray:
+    """Running statistics are averaged over devices. Trained weights are alike on all."""
+    alike = parameter.grad_req != "null" and parameter._stype == "default"
+    return (parameter._data[0] if alike else parameter._reduce()).asnumpy()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, PermissionError):
+        raise
+    except Exception as error:  # each library has errors of its own for a damaged file
+        raise ValueError(
+            f"{path} is not a whole {path.suffix} file: {error}. Nothing was loaded. "
+            "Check its suffix, or copy it again."
+        ) from error
+
+
+def _plan(
+    net: Any, listing: Listing, match: str | None, skip: bool, tensorflow: bool
+) -> tuple[Report, dict[Any, np.ndarray]]:
+    parameters = _matching.distinct_parameters(net)
+    if match == "order" or (match is None and _matching.is_positional(listing)):
+        pairs = dict(zip(parameters, listing))
+    else:
+        pairs = _matching.by_name(net, list(listing), tensorflow)
+    conversions = _matching.from_tensorflow(net) if tensorflow else {}
+    mismatched = {}
+    for name, key in pairs.items():
+        stored, convert = listing[key], conversions.get(parameters[name], np.asarray)
+        # A view of one zero has the shape that the header claims, and takes no memory.
+        fault = stored.fault or _params_file.misfit(
+            parameters[name], convert(np.broadcast_to(np.int8(0), stored.shape)).shape
+        )
+        if fault:
+            mismatched[name] = fault
+    used = {*pairs.values(), *(alias for alias in structural_names(net) if alias not in parameters)}
+    report = Report(
+        [name for name in parameters if name in pairs and name not in mismatched],
+        [name for name in parameters if name not in pairs],
+        [key for key in listing if key not in used],
+        mismatched,
+    )
+    report.unexpected[:] = [
+        f"{key}, which {listing[key].fault}," if listing[key].fault and not skip else key
+        for key in report.unexpected
+    ]
+    values = {}
+    for name in report.loaded if skip or not any(report[1:]) else ():
+        parameter = parameters[name]
+        array = conversions.get(parameter, np.asarray)(listing[pairs[name]].read())
+        values[parameter] = np.ascontiguousarray(array, parameter.dtype)
+    return report, values
+
+
+def _apply(report: Report, values: dict[Any, np.ndarray], skip: bool, source: str) -> Report:
+    if any(report[1:]) and not skip:
+        lines = [f"{name} {fault}" for name, fault in report.mismatched.items()]
+        lines += [f"{name} is not in the file" for name in report.missing]
+        lines += [f"{name} is not in the net" for name in report.unexpected]
+        raise ValueError(
+            "\n  ".join([f"The weights of {source} do not fit, so none was loaded:", *lines])
+            + "\nPass skip=True to load what fits, match='order' if only the names differ, "
+            "or layout='tensorflow' for TensorFlow's kernels."
+        )
+    for parameter, array in values.items():
+        parameter._load_init(_params_file.as_mxnet(array), None)
+    return report

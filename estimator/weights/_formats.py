@@ -1,0 +1,170 @@
+"""Lists and writes the arrays of each file format. No array is read until it is asked for."""
+
+from __future__ import annotations
+
+import math
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _params_file
+from .._compat import mx
+from .._extras import require
+
+Arrays = dict[str, np.ndarray]
+
+# Deflate cannot do better, so a header that claims more is false.
+_BEST_COMPRESSION = 1100
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+    fault: str | None = None  # why it cannot be loaded
+
+
+Listing = dict[str, Stored]
+
+
+def _stored(path: Path, shape: Any, dtype: np.dtype, read: Callable[[], np.ndarray]) -> Stored:
+    fault = None
+    if dtype.hasobject:
+        fault = "holds pickled objects, which are never loaded"
+    elif dtype.kind not in "biuf":
+        fault = f"holds {dtype}, and not numbers"
+    elif math.prod(shape) * dtype.itemsize > _BEST_COMPRESSION * path.stat().st_size:
+        fault = f"claims the shape {tuple(shape)}, which the file is too small to hold"
+    return Stored(tuple(shape), read, fault)
+
+
+def _naturally(name: str) -> list[Any]:
+    return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"([0-9]+)", name))]
+
+
+@contextmanager
+def _list_params(path: Path) -> Iterator[Listing]:
+    entries = _params_file.contents(path)
+
+    def read(name: str) -> np.ndarray:
+        if entries[name].offset is None:
+            return _params_file.load(path, entries)[name].asnumpy()
+        return _params_file.read(path, entries[name])
+
+    yield {name: Stored(entry.shape, partial(read, name)) for name, entry in entries.items()}
+
+
+def _write_params(path: Path, arrays: Arrays) -> None:
+    values = {name: _params_file.as_mxnet(array) for name, array in arrays.items()}
+    (mx.npx.save if mx.is_np_array() else mx.nd.save)(str(path), values)
+    _params_file.check_whole(path)
+
+
+@contextmanager
+def _list_npz(path: Path) -> Iterator[Listing]:
+    npy = np.lib.format
+    with zipfile.ZipFile(path) as archive:
+
+        def read(member: str) -> np.ndarray:
+            with archive.open(member) as file:
+                return npy.read_array(file, allow_pickle=False)
+
+        listing = {}
+        for member in (name for name in archive.namelist() if name.endswith(".npy")):
+            with archive.open(member) as file:
+                old = npy.read_magic(file) == (1, 0)
+                header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+                shape, _, dtype = header(file)
+            listing[member[:-4]] = _stored(path, shape, dtype, partial(read, member))
+        yield listing
+
+
+def _write_npz(path: Path, arrays: Arrays) -> None:
+    with zipfile.ZipFile(path, "w") as archive:  # np.savez would take "file" for its own argument
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def _members(group: Any, h5py: Any, seen: set[Any]) -> Iterator[tuple[str, Any]]:
+    """In the order that Keras and TensorLayerX record, or else that of creation or of names."""
+    recorded = group.attrs.get("layer_names", group.attrs.get("weight_names"))
+    if recorded is not None:
+        names = [name.decode() if isinstance(name, bytes) else str(name) for name in recorded]
+    elif group.id.get_create_plist().get_link_creation_order():
+        names = list(group)
+    else:
+        names = sorted(group, key=_naturally)
+    for name in names:
+        if not isinstance(group.get(name, getlink=True), h5py.HardLink):
+            continue  # it may lead out of the file
+        member = group[name]
+        if isinstance(member, h5py.Dataset):
+            yield name, member
+        elif isinstance(member, h5py.Group) and member.id not in seen:
+            seen.add(member.id)
+            for inner, dataset in _members(member, h5py, seen):
+                yield (inner if inner.startswith(f"{name}/") else f"{name}/{inner}"), dataset
+
+
+@contextmanager
+def _list_h5(path: Path) -> Iterator[Listing]:
+    h5py, listing = require("h5py", "An .h5 file"), {}
+    with h5py.File(path, "r") as file:
+        root = file["model_weights" if "model_weights" in file else "/"]
+        for name, dataset in _members(root, h5py, {root.id}):
+            stored = _stored(path, dataset.shape or (), dataset.dtype, partial(np.array, dataset))
+            if dataset.external or dataset.is_virtual:
+                stored = stored._replace(fault="is stored outside the file")
+            listing[name.replace("/", ".")] = stored
+        yield listing
+
+
+def _write_h5(path: Path, arrays: Arrays) -> None:
+    # Through a Python file, which reports a full disk as an error and not at exit.
+    h5py = require("h5py", "An .h5 file")
+    with open(path, "w+b") as raw, h5py.File(raw, "w", track_order=True) as file:
+        for name, array in arrays.items():
+            file[name] = array
+
+
+@contextmanager
+def _list_safetensors(path: Path) -> Iterator[Listing]:
+    with require("safetensors", "A .safetensors file").safe_open(str(path), "numpy") as file:
+        recorded = (file.metadata() or {}).get("order", "").split("\n")
+        names = sorted(file.keys(), key=_naturally)
+        listing = {}
+        for name in recorded if sorted(recorded, key=_naturally) == names else names:
+            header = file.get_slice(name)
+            kind = header.get_dtype()
+            fault = f"is {kind}, which numpy lacks" if kind.startswith(("BF", "F8")) else None
+            listing[name] = Stored(tuple(header.get_shape()), partial(file.get_tensor, name), fault)
+        yield listing
+
+
+def _write_safetensors(path: Path, arrays: Arrays) -> None:
+    library = require("safetensors.numpy", "A .safetensors file")
+    path.write_bytes(library.save(arrays, {"order": "\n".join(arrays)}))
+
+
+_FORMATS: dict[str, tuple[Any, Callable[[Path, Arrays], None]]] = {
+    ".params": (_list_params, _write_params),
+    ".npz": (_list_npz, _write_npz),
+    ".h5": (_list_h5, _write_h5),
+    ".hdf5": (_list_h5, _write_h5),
+    ".safetensors": (_list_safetensors, _write_safetensors),
+}
+
+
+def format_of(path: Path) -> tuple[Any, Callable[[Path, Arrays], None]]:
+    """The functions that list and that write a file of this name."""
+    if path.suffix.lower() not in _FORMATS:
+        raise ValueError(
+            f"{path.name} has no suffix that names a format. Use one of {', '.join(_FORMATS)}."
+        )
+    return _FORMATS[path.suffix.lower()]

@@ -1,0 +1,158 @@
+"""Real processes on loopback. ENGINE=horovod runs them on Horovod, as `make test-horovod` does."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from estimator import ShardedSampler, _exchange
+
+from support import ROOT, build, environment, ours
+
+ENGINE = os.environ.get("ENGINE", "dist_sync")
+WORKER = Path(__file__).with_name("worker.py")
+MATCHED = ["plain", "clipped", "stream", "stop", "end_epoch", "limit", "alone", "evaluate"]
+FAILURES = ["failure", "failure_in_data"]
+pytestmark = pytest.mark.xdist_group("workers")
+
+
+def launch(engine, workers, *arguments, cwd=None, **extra):
+    launcher = []
+    if engine == "horovod":
+        launcher = ["-m", "horovod.runner.launch", "--gloo", "--network-interface", "lo"]
+        launcher += ["-H", f"127.0.0.1:{workers}", "-np", workers, sys.executable]
+    elif engine != "none":
+        launcher = [ROOT / "examples/launch_local.py", workers]
+    command = list(map(str, [sys.executable, *launcher, *arguments]))
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+    with subprocess.Popen(command, env=environment(**extra), text=True, cwd=cwd, **options) as job:
+        try:
+            output = job.communicate(timeout=150)[0]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+    return job.returncode, output
+
+
+def results(folder, engine, workers, *scenarios):
+    folder.mkdir(exist_ok=True)
+    status, output = launch(engine, workers, WORKER, engine, folder, *scenarios)
+    assert status == 0, output
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(workers)]
+
+
+@pytest.fixture(scope="module")
+def single(tmp_path_factory):
+    return results(tmp_path_factory.mktemp("single"), "none", 1, *MATCHED)[0]
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def team(request, tmp_path_factory):
+    scenarios = [*MATCHED, "time_limit", *FAILURES]
+    return results(tmp_path_factory.mktemp("team"), ENGINE, request.param, *scenarios)
+
+
+@pytest.mark.parametrize("scenario", [*MATCHED[:-1], "time_limit"])
+def test_workers_keep_the_same_weights_and_history_bit_for_bit(team, scenario):
+    for other in team[1:]:
+        for part in ("weights", "reason"):
+            assert other[scenario][part] == team[0][scenario][part]
+        assert other[scenario]["history"] == team[0][scenario]["history"]
+
+
+@pytest.mark.parametrize("scenario", MATCHED[:-1])
+def test_workers_on_parts_of_each_batch_match_one_on_the_whole(team, single, scenario):
+    actual, expected = team[0][scenario], single[scenario]
+    assert actual["reason"] == expected["reason"]
+    for name, values in expected["weights"].items():
+        np.testing.assert_allclose(actual["weights"][name], values, atol=1e-5)
+    assert actual["history"].keys() == expected["history"].keys()
+    for name, series in expected["history"].items():
+        assert actual["history"][name]["batches"] == series["batches"]
+        np.testing.assert_allclose(actual["history"][name]["values"], series["values"], atol=1e-5)
+
+
+def test_evaluate_on_sharded_data_gives_every_worker_the_whole_result(team, single):
+    for worker in team:
+        assert worker["evaluate"] == pytest.approx(single["evaluate"], abs=1e-5)
+
+
+def test_only_the_first_worker_logs(team, single):
+    assert [worker["plain"]["lines"] for worker in team][:2] == [single["plain"]["lines"], 0]
+
+
+def test_a_stop_that_the_clock_decides_is_heard_within_a_few_batches(team):
+    assert team[0]["time_limit"]["history"]["training loss"]["batches"] == [16]
+
+
+@pytest.mark.parametrize("scenario", FAILURES)
+def test_a_worker_that_raises_ends_the_others(team, scenario):
+    *others, last = (worker[scenario] for worker in team)
+    assert last.startswith("ZeroDivisionError")
+    assert all(f"Worker {len(others)} failed" in each and last in each for each in others)
+
+
+def test_a_killed_job_resumes_exactly_without_a_shared_disk(tmp_path):
+    unbroken = results(tmp_path / "unbroken", ENGINE, 2, "resumable")
+    status, output = launch(
+        ENGINE, 2, WORKER, ENGINE, tmp_path, "killed", ESTIMATOR_WORKER_TIMEOUT="12"
+    )
+    assert status != 0
+    assert ENGINE == "horovod" or "Worker 0 has waited 12 seconds" in output
+    assert list((tmp_path / "disk0").glob("*epoch1batch5.params"))
+    resumed = results(tmp_path, ENGINE, 2, "resumable")
+    for actual, expected in zip(resumed, unbroken):
+        for part in ("weights", "history"):
+            assert actual["resumable"][part] == expected["resumable"][part]
+    assert not list((tmp_path / "disk1").iterdir())
+
+
+@pytest.mark.skipif(ENGINE == "horovod", reason="these are settings of the parameter server")
+@pytest.mark.parametrize("kind", ["dist_device_sync", "dist_async"])
+def test_a_setting_that_cannot_work_is_reported_and_training_still_runs(tmp_path, kind):
+    reason, refusal, *warned = results(tmp_path, kind, 2, "unsupported")[0]["unsupported"]
+    assert reason == "reached the limit of 3 epochs"
+    assert "CheckpointHandler cannot work" in refusal
+    assert any("update_on_kvstore=False" in each and "its own metrics" in each for each in warned)
+
+
+def test_the_example(tmp_path):
+    status, output = launch(
+        ENGINE, 2, ROOT / "examples/distributed.py", "--engine", ENGINE, cwd=tmp_path
+    )
+    assert status == 0, output
+    first, second = (
+        float(line.split()[-1]) for line in output.splitlines() if "Accuracy on" in line
+    )
+    assert first == second > 0.9
+
+
+def test_a_dist_trainer_outside_a_launcher_is_an_error():
+    est = build(trainer_options={"kvstore": "dist_sync"})
+    with pytest.raises(ValueError, match="DMLC_ROLE is not set"):
+        est.fit(ours.Batches([]), epochs=1)
+
+
+def test_the_sampler_reshuffles_and_covers_each_sample_once():
+    samplers = [ShardedSampler(11, build().trainer, shuffle=True) for _ in range(3)]
+    for rank, sampler in enumerate(samplers):
+        sampler._rank, sampler._workers = rank, 3
+    epochs = [[index for sampler in samplers for index in sampler] for _ in range(2)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(11))
+    assert epochs[0] != epochs[1]
+    assert [len(sampler) for sampler in samplers] == [4, 4, 3]
+
+
+def test_a_value_of_several_rounds_arrives_exactly():
+    class Echo:
+        rank, size = 0, 1
+        total = staticmethod(np.copy)
+
+    value = np.random.rand(100_001)
+    np.testing.assert_array_equal(_exchange.gather(Echo, value)[0], value)

@@ -1,0 +1,184 @@
+"""One worker of the tests' jobs: `worker.py ENGINE FOLDER SCENARIO...`.
+
+It runs each scenario in turn, and writes what came of them to FOLDER/RANK.json. With the engine
+"none", it is the single worker that the team must match.
+"""
+
+import estimator  # noqa: I001
+
+import json
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import mxnet as mx
+from mxnet import gluon
+
+from estimator import handlers
+
+from support import Lines, arrays, call, mlp, weights
+
+ENGINE, FOLDER = sys.argv[1], Path(sys.argv[2])
+RANK, SIZE, STORE = 0, 1, "device"
+if ENGINE == "horovod":
+    import horovod.mxnet as hvd
+
+    hvd.init()
+    RANK, SIZE = hvd.rank(), hvd.size()
+elif ENGINE != "none":
+    STORE = mx.kv.create(ENGINE)
+    RANK, SIZE = STORE.rank, STORE.num_workers
+
+
+class Job:
+    """A parameter server holds one model for life, so its scenarios share a net and a trainer."""
+
+    def __init__(self, layers=False, seed=None, **options):
+        mx.random.seed(RANK)  # so that the workers' own first weights differ
+        self.net = mlp(dropout=layers, batch_norm=layers, hybrid=True)
+        self.net.initialize(mx.init.Xavier())
+        arguments = self.net.collect_params(), "sgd", {"learning_rate": 0.1, "momentum": 0.9}
+        if ENGINE == "horovod":
+            self.trainer = hvd.DistributedTrainer(*arguments)
+        else:
+            self.trainer = gluon.Trainer(*arguments, kvstore=STORE, **options)
+        metrics = [
+            mx.metric.Accuracy(),
+            estimator.metrics.Recall(average="macro"),
+            mx.metric.create(lambda label, pred: (label.sum(), len(label)), name="mean label"),
+        ]
+        loss = gluon.loss.SoftmaxCrossEntropyLoss()
+        self.est = estimator.Estimator(self.net, loss, metrics, trainer=self.trainer, seed=seed)
+        self.est.logger.handlers[:] = [Lines()]
+
+    def loader(self, samples, shuffle=False, whole_batch=12):
+        sampler = estimator.ShardedSampler(samples, self.trainer, shuffle=shuffle)
+        dataset = gluon.data.ArrayDataset(*arrays(samples))
+        return gluon.data.DataLoader(dataset, whole_batch // SIZE, sampler=sampler)
+
+    def fit(self, *listed, train=None, validation=13, epochs=3):
+        # 37 samples end in a batch of one, which leaves every worker but the first idle.
+        train = train or self.loader(37, shuffle=True)
+        history = self.est.fit(train, self.loader(validation), epochs, listed)
+        return {
+            "history": history._as_dict(),
+            "reason": history.stop_reason,
+            "weights": {name: value.tolist() for name, value in weights(self.net).items()},
+            "lines": len(self.est.logger.handlers[0].lines),
+        }
+
+
+def after_batch(job, count, action):
+    start = job.trainer.optimizer.num_update
+
+    def act(est, **_):
+        return (
+            RANK == SIZE - 1 and job.trainer.optimizer.num_update - start == count and action(est)
+        )
+
+    return call("batch_end", act)
+
+
+def plain(job):
+    return job.fit(handlers.ValidationHandler(job.loader(5), name="first", at_start=True))
+
+
+def clipped(job):
+    return job.fit(handlers.GradientUpdateHandler(accumulate=3, clip_global_norm=0.1), validation=1)
+
+
+def stream(job):
+    loader = job.loader(37)
+    return job.fit(train=estimator.Batches(lambda: iter(loader)))
+
+
+def stop(job):
+    return job.fit(after_batch(job, 6, lambda est: est.stop("enough")))
+
+
+def end_epoch(job):
+    return job.fit(after_batch(job, 2, lambda est: True))
+
+
+def limit(job):
+    return job.fit(*[handlers.StoppingHandler(max_batch=5)] * (RANK == SIZE - 1))
+
+
+def time_limit(job):
+    listed = [handlers.TimeLimitHandler(1e-9)] * (RANK == SIZE - 1)
+    return job.fit(*listed, train=job.loader(240))
+
+
+def alone(job):
+    def read(est, **_):
+        est.train_metrics[0].get()
+        est.evaluate(gluon.data.DataLoader(gluon.data.ArrayDataset(*arrays()), 8))
+
+    mine = [call("batch_end", read), handlers.CheckpointHandler(FOLDER / "alone")]
+    return job.fit(*mine * (RANK == 0))
+
+
+def evaluate(job):
+    return job.est.evaluate(job.loader(13))
+
+
+def failure(job, sparse=False):
+    try:
+        if sparse:  # with no handler of the user's own, the others are many steps from a talk
+            loader = job.loader(240)
+            loader._dataset = Failing(loader._dataset)
+            job.fit(train=loader)
+        else:
+            job.fit(after_batch(job, 2, lambda est: 1 / 0))
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+class Failing(gluon.data.SimpleDataset):
+    def __getitem__(self, index):
+        return super().__getitem__(index) if index < 40 or RANK < SIZE - 1 else 1 / 0
+
+
+def failure_in_data(job):
+    return failure(job, sparse=True)
+
+
+def resumable(job, kill_after=None):
+    saver = handlers.CheckpointHandler(
+        FOLDER / f"disk{RANK}",
+        monitor="validation loss",
+        save_best=True,
+        batch_period=3,
+        resume_from_checkpoint=True,
+    )
+    killer = after_batch(job, kill_after, lambda est: os.kill(os.getpid(), signal.SIGKILL))
+    return job.fit(saver, handlers.GradientUpdateHandler(accumulate=2), killer, epochs=4)
+
+
+def killed(job):
+    return resumable(job, kill_after=4)
+
+
+def unsupported(job):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        reason = job.fit(train=job.loader(36))["reason"]
+        try:
+            job.fit(handlers.CheckpointHandler(FOLDER))
+        except ValueError as error:
+            return [reason, str(error), *(str(each.message) for each in caught)]
+
+
+def main():
+    names = sys.argv[3:]
+    if names[0] in ("resumable", "killed"):
+        job = Job(layers=True, seed=5)
+    else:
+        job = Job(**({"update_on_kvstore": True} if names[0] == "unsupported" else {}))
+    results = {name: globals()[name](job) for name in names}
+    (FOLDER / f"{RANK}.json").write_text(json.dumps(results))
+
+
+main()

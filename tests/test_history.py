@@ -1,0 +1,111 @@
+import csv
+import json
+import math
+import sys
+
+import pytest
+
+from estimator import History
+
+from support import build, loader
+
+AWKWARD = [
+    "=1+1",
+    "+x",
+    "-x",
+    "@x",
+    "\tx",
+    "'quoted",
+    "1e5",
+    "TRUE",
+    "mar1",
+    'a,"b";\nc',
+    "é $x^$ _",
+    "epoch",
+    "_x",
+]
+
+
+@pytest.fixture
+def history():
+    result = History()
+    for index, name in enumerate(AWKWARD):
+        result._record(name, index / 3, 0, 1)
+    for value in (math.inf, 1e-300, -2.0):
+        result._record("twice", value, 1, 7)
+    result._record("matrix", [[1, 2], [3, 4]], 2, 9)
+    result._declare("empty")
+    result.stop_reason = "done"
+    return result
+
+
+@pytest.mark.parametrize("kind", ["csv", "json"])
+def test_a_history_reads_back_whole(history, kind, tmp_path):
+    getattr(history, f"to_{kind}")(tmp_path / "file")
+    again = getattr(History, f"from_{kind}")(tmp_path / "file")
+    assert again._as_dict() == history._as_dict()
+    assert again.stop_reason == ("done" if kind == "json" else None)
+
+
+def test_json_is_strict_and_keeps_nan(tmp_path):
+    history = History()
+    history._record("loss", math.nan, 0, 1)
+    history.to_json(tmp_path / "file")
+    json.loads((tmp_path / "file").read_text(), parse_constant=pytest.fail)
+    assert math.isnan(History.from_json(tmp_path / "file")["loss"][0])
+
+
+def test_spreadsheets_see_names_as_text(history, tmp_path):
+    history.to_csv(tmp_path / "file")
+    with open(tmp_path / "file", encoding="utf-8-sig", newline="") as file:
+        header = next(csv.reader(file))
+    assert header[2:11] == [f"'{name}" for name in AWKWARD[:9]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffepoch,batch,loss\r\n0,4,0.5\r\n\r\n1,8,0.25\r\n",
+        "My run\n\nEpoch;Batch;loss;\n0;4;0,5;\n1;8;0,25;\n;;;\n",
+        "epoch\tbatch\tloss\n0.0\t4\t 5e-1\n1\t8\t0.25",
+    ],
+)
+def test_a_table_that_a_spreadsheet_saved_reads_the_same(text, tmp_path):
+    (tmp_path / "file").write_bytes(text.encode())
+    series = History.from_csv(tmp_path / "file")["loss"]
+    assert (series, series.epochs, series.batches) == ([0.5, 0.25], [0, 1], [4, 8])
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "message"),
+    [
+        ("csv", "a,b\n1,2", "no header"),
+        ("csv", "epoch,batch,loss\n0,4,0.5\nTotal,,0.5", "line 3"),
+        ("csv", "epoch,batch,loss\n0,4,0,5", "line 2"),
+        ("json", '{"format": 2}', "newer"),
+        ("json", '{"format": 1}', "lacks 'series'"),
+        ("json", "[", "not a history"),
+    ],
+)
+def test_a_bad_file_is_explained(kind, text, message, tmp_path):
+    (tmp_path / "file").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        getattr(History, f"from_{kind}")(tmp_path / "file")
+
+
+def test_the_plot_has_a_panel_a_metric_and_a_line_a_role(history, tmp_path):
+    run = build().fit(loader(), loader(), epochs=3)
+    panels = {axes.get_title(): axes for axes in run.plot(tmp_path / "run.SVG").axes}
+    assert panels.keys() == {"loss", "accuracy"}
+    assert [list(line.get_ydata()) for line in panels["loss"].lines] == [
+        run["training loss"],
+        run["validation loss"],
+    ]
+    assert b"<svg" in (tmp_path / "run.SVG").read_bytes()
+    assert len(history.plot(tmp_path / "odd.png").axes) == 12
+
+
+def test_a_missing_library_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    with pytest.raises(ImportError, match=r"matplotlib.*\[all\]"):
+        History().plot()
