@@ -8,6 +8,9 @@ import platform
 import runpy
 import sys
 import traceback
+import types
+import zipfile
+from pathlib import Path
 
 import numpy as np
 
@@ -36,11 +39,18 @@ def _run(script: str, arguments: list[str]) -> int:
     if sys.path[0] == os.getcwd():  # put there by -m, where `python script.py` puts its folder
         del sys.path[0]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    path = os.path.abspath(script)
     try:
-        runpy.run_path(script, run_name="__main__")
+        if os.path.isfile(path) and not zipfile.is_zipfile(path):
+            # runpy would take the module away again, before atexit and threads are done with it.
+            module = sys.modules["__main__"] = types.ModuleType("__main__")
+            module.__file__ = path
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        else:
+            runpy.run_path(path, run_name="__main__")
     except Exception as error:
         frames = list(traceback.walk_tb(error.__traceback__))
-        own = next((i for i, (f, _) in enumerate(frames) if f.f_code.co_filename == script), None)
+        own = next((i for i, (f, _) in enumerate(frames) if f.f_code.co_filename == path), None)
         trace = error.__traceback__
         for _ in range(len(frames) if own is None else own):  # begin at the script, as Python does
             trace = trace and trace.tb_next

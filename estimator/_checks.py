@@ -128,15 +128,19 @@ def check_context(context: Any) -> list[Any]:
     return contexts
 
 
-def check_placement(net: Any, contexts: list[Any], exactly: bool = False) -> None:
+def check_placement(
+    net: Any, contexts: list[Any], exactly: bool = False, among: Collection[Any] | None = None
+) -> None:
     """Refuse a net that is missing from one of `contexts` or, with `exactly`, is on others too."""
 
-    def devices(among: list[Any]) -> set[tuple[bool, int]]:  # all kinds of host memory are alike
-        return {(each.device_type == "gpu", each.device_id) for each in among}
+    def devices(listed: list[Any]) -> set[tuple[bool, int]]:  # all kinds of host memory are alike
+        return {(each.device_type == "gpu", each.device_id) for each in listed}
 
     wanted = devices(contexts)
     for parameter in net.collect_params().values() if hasattr(net, "collect_params") else ():
         if parameter._data is None and not parameter._deferred_init:
+            continue
+        if among is not None and parameter not in among:  # the net may move data to a frozen part
             continue
         placed = devices(parameter.list_ctx())
         if not wanted <= placed or (exactly and wanted != placed):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import weakref
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ class _ParameterServer(Engine):
     averages = False
 
     def __init__(self, store: Any) -> None:
-        self._store, self.rank, self.size = store, store.rank, store.num_workers
+        self._store, self.rank, self.size = weakref.proxy(store), store.rank, store.num_workers
         self._keys: dict[int, int] = {}
 
     def total(self, values: np.ndarray) -> np.ndarray:

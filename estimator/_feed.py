@@ -44,7 +44,9 @@ class Feed:
 
     @property
     def _batch_sampler(self) -> Any:
-        return getattr(self.data, "_batch_sampler", None)
+        return (
+            None if isinstance(self.data, Batches) else getattr(self.data, "_batch_sampler", None)
+        )
 
     @property
     def carries_samples_over(self) -> bool:
@@ -54,7 +56,7 @@ class Feed:
         """The batches in the next epoch, if the data tells."""
         try:
             return len(self.data)
-        except (TypeError, NotImplementedError):
+        except (TypeError, AttributeError, NotImplementedError):
             return None
 
     def batches(self) -> Iterator[Any]:

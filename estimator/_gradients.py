@@ -110,19 +110,21 @@ class GradientSums:
         self._sums: dict[Any, list[Any]] = {}
         self.batches, self._size = 0, 0.0
 
-    def add(self, size: float) -> None:
+    def add(self, size: float, samples: int | None = None) -> None:
+        """`samples` is given for a loss that is their mean, which must count as often."""
         for parameter in trainable(self._estimator.trainer):
             for index, (array, grad) in enumerate(zip(parameter._data, parameter.list_grad())):
                 if not array._fresh_grad:
                     continue
                 sums = self._sums.setdefault(parameter, [None] * len(parameter._data))
                 grad = _wide(grad.as_nd_ndarray())
+                grad = grad * (samples / size) if samples else grad
                 sums[index] = grad.copy() if sums[index] is None else sums[index] + grad
                 array._fresh_grad = False
             if parameter.grad_req == "add":
                 parameter.zero_grad()
         self.batches += 1
-        self._size += size
+        self._size += samples or size
 
     def hand_over(self) -> float:
         """Put the sums where the trainer reads gradients, and return the size of their batch."""

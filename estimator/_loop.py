@@ -13,10 +13,10 @@ from ._crew import IDLE, Crew
 from ._feed import Feed
 from ._random import reseed_mxnet
 from ._shards import zero_idle_gradients
-from ._state import Ending, RunState, run_of
+from ._state import Ending, FetchAbandoned, RunState, run_of
 from ._tracking import Tracker, tracker_for
 from .events import TrainError
-from .handlers import EarlyStoppingHandler
+from .handlers import EarlyStoppingHandler, ValidationHandler
 from .metrics._registry import compiled
 
 # Enough to keep the engine busy, and few enough that the batches waiting in it stay small.
@@ -109,13 +109,20 @@ def evaluate(
             crew.merge([*tracker.metrics, *tracker.unlogged])
             for handler in listeners.epoch_end:
                 handler.epoch_end(estimator)
-            if run.active:
+            if run.active and _is_validation(run, data):
                 run.record(tracker.values())
                 run.evaluations += 1
             run.reach("evaluation_done")
             return {name: value for name, (_, value) in tracker.readings().items()}
     finally:
         run.evaluation_axis = outer_axis
+
+
+def _is_validation(run: RunState, data: Any) -> bool:
+    """Beside a validation handler, what another handler evaluates is something else."""
+    validators = [handler for handler in run.handlers if is_a(handler, ValidationHandler)]
+    sets = [getattr(handler, "val_data", data) for handler in validators]
+    return run.evaluation_crew is not None or not sets or any(each is data for each in sets)
 
 
 def fit(estimator: Any, run: RunState, batch_axis: int) -> None:
@@ -126,8 +133,8 @@ def fit(estimator: Any, run: RunState, batch_axis: int) -> None:
     with _told_of_errors(estimator, under_way), compiled(metrics), run.cleanup:
         run.history._declare(run.tracker.loss.name)
         for handler in run.handlers:
-            if hasattr(handler, "_attach"):
-                handler._attach(estimator)
+            if hasattr(handler, "_join_run"):
+                handler._join_run(estimator)
         for handler in listeners.train_begin:
             under_way.append(handler)
             handler.train_begin(estimator)
@@ -179,7 +186,7 @@ def _train_epoch(estimator: Any, run: RunState, listeners: Listeners, batch_axis
 
     exhausted = False
     if run.stop is None and not position.epoch_abandoned:
-        batches = run.crew.steps(estimator, batches)
+        batches = run.crew.steps(estimator, _abandonable(run, batches))
         for ending in _steps(estimator, batches, step, listeners, run.tracker):
             position.epoch_abandoned |= bool(ending) and not run.ends_as(Ending.LIMIT)
             leaves = run.crew.leaves_epoch(run)
@@ -194,6 +201,22 @@ def _train_epoch(estimator: Any, run: RunState, listeners: Listeners, batch_axis
             run.crew.agree(run)
     if not run.ends_as(Ending.PAUSE):
         _end_epoch(estimator, run, listeners, exhausted)
+
+
+def _abandonable(run: RunState, batches: Iterator[Any]) -> Iterator[Any]:
+    """A signal to the whole job kills the loader's workers, whose batch then never comes."""
+    if not (getattr(run.feed.data, "_num_workers", 0) and run.crew.size == 1):
+        yield from batches
+        return
+    while True:
+        try:
+            run.fetching = True
+            batch = next(batches)
+        except (StopIteration, FetchAbandoned):
+            return
+        finally:
+            run.fetching = False
+        yield batch
 
 
 def _end_epoch(estimator: Any, run: RunState, listeners: Listeners, exhausted: bool) -> None:
@@ -211,13 +234,19 @@ def _end_epoch(estimator: Any, run: RunState, listeners: Listeners, exhausted: b
         if handler.epoch_end(estimator):
             # MXNet's users stop like this to resume later, as when their time on a machine is up.
             ending = Ending.FINAL if is_a(handler, EarlyStoppingHandler) else Ending.LIMIT
-            run.request_stop(f"{type(handler).__name__} ended the run", ending)
+            unexplained = f"{type(handler).__name__} ended the run", ending
+            run.request_stop(*run.proposals.get(id(handler), unexplained))
     run.crew.agree(run)
     run.reach("event_done")
 
 
 def _check_progress(estimator: Any, run: RunState) -> None:
-    if not (run.position.batch_in_epoch or estimator.max_epoch or run.feed.carries_samples_over):
+    if not (
+        run.position.batch_in_epoch
+        or run.stop
+        or estimator.max_epoch
+        or run.feed.carries_samples_over
+    ):
         raise ValueError(
             f"train_data yields no batch, so batches={estimator.max_batch} can never be reached. "
             "Check that the dataset is not empty, nor smaller than a batch that is discarded."

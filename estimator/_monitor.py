@@ -11,7 +11,7 @@ from typing import Any
 from . import metrics as compiled
 from ._compat import mx_metric
 from ._state import RunState, run_of
-from ._tracking import has_data, tracker_for
+from ._tracking import has_data, read, tracker_for
 from .history import no_such_name, plain
 
 _LOWER_IS_BETTER = (
@@ -99,6 +99,8 @@ class Monitor:
     def bind(self, estimator: Any) -> None:
         """Find the target in this run. A misspelt name fails now, and not after an epoch."""
         run = self._run = run_of(estimator)
+        if estimator is None:  # a loop of the user's own
+            return
         training = (run.tracker or tracker_for(estimator, "training")).names()
         known = {**training, **tracker_for(estimator, "validation").names()}
         patterns: list[str] = []
@@ -118,7 +120,7 @@ class Monitor:
         self._scheduled = tracked and (
             self._metric is None
             or self._metric not in estimator.val_metrics
-            or any(getattr(handler, "_is_main", False) for handler in run.handlers)
+            or any(getattr(handler, "_validates_on_schedule", False) for handler in run.handlers)
         )
         self._tracked = tracked
         self._settle_direction()
@@ -158,6 +160,12 @@ class Monitor:
         self._seen, self._measured = state["seen"], state["measured"]
         return True
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _run=RunState())
+
     def _mark(self) -> tuple[int, str]:
         """Something that changes whenever the value has been measured again."""
         if self._live:
@@ -168,7 +176,9 @@ class Monitor:
     def _now(self) -> Any:
         if self._metric is None:
             return None
-        readings = self._metric.get_name_value()
+        readings = read(self._metric)
+        if not readings:
+            return None
         value = plain(dict(readings).get(self.name, readings[0][1]))
         return value if has_data(self._metric, value) else None
 

@@ -28,7 +28,7 @@ def seed_all(seed: int) -> None:
 
 def reseed_mxnet(estimator: Any, *point: int) -> None:
     """MXNet's generator cannot be read, so a seeded run sets it anew wherever it may resume."""
-    seed = getattr(estimator, "seed", None)
+    seed = getattr(estimator, "_seed_of_runs", None)
     if seed is not None:
         mx.random.seed(
             int(

@@ -59,7 +59,7 @@ def sliced(array: Any, axis: int, begin: int, end: int) -> Any:
 
 def _as_ndarray(field: Any, context: Any) -> Any:
     if isinstance(field, NDArray):
-        return field
+        return field.as_np_ndarray() if type(field) is NDArray and mx.is_np_array() else field
     try:
         return (mx.np.array if mx.is_np_array() else mx.nd.array)(field, ctx=context)
     except (TypeError, ValueError) as error:
@@ -180,3 +180,32 @@ def joined(parts: list[Any], inputs: list[tuple[int, ...]], batch_axis: int) -> 
         )
     whole = mx.nd.concat(*(part.as_nd_ndarray() for part in parts), dim=axis)
     return whole.as_np_ndarray() if isinstance(parts[0], mx.np.ndarray) else whole
+
+
+def joined_shape(shapes: list[tuple[int, ...]], batch_axis: int) -> tuple[int, ...]:
+    axis = batch_axis % len(shapes[0])
+    return (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+
+
+def of_batch(inputs: list[tuple[int, ...]], batch_axis: int, *parts: Any) -> Any:
+    """Join one output of a batch's shards into what a single device would have given."""
+    if len(parts) == 1:
+        return parts[0]
+    flattened = batch_axis == 1 and all(
+        part.shape[:1] == (given[0] * given[1],) and part.shape[:2] != given[:2]
+        for part, given in zip(parts, inputs)
+    )
+    if not flattened:
+        return joined(list(parts), inputs, batch_axis)
+    rest = parts[0].shape[1:]
+    steps = [part.reshape((*given[:2], *rest)) for part, given in zip(parts, inputs)]
+    return joined(steps, inputs, batch_axis).reshape((-1, *rest))
+
+
+def samples_averaged(losses: list[Any], data: Any, batch_axis: int) -> int | None:
+    """The number of samples, if the loss has no entry for each of them."""
+    if data is None or not data.shape:
+        return None
+    lengths = {1, data.shape[0]} if batch_axis else {1}
+    averaged = all(loss.size == (loss.shape or (1,))[0] and loss.size in lengths for loss in losses)
+    return length_along(data, batch_axis) if averaged else None

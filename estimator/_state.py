@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, NamedTuple
 
+from ._compat import is_ours
 from ._crew import Crew
 from .history import History
 
@@ -35,6 +36,10 @@ class Ending(Enum):
     PAUSE = "pause"  # it goes on; the epoch is left open, so epoch_end is not called
 
 
+class FetchAbandoned(BaseException):
+    """Raised into a wait for a batch that will not come, so that the run can be paused."""
+
+
 class Stop(NamedTuple):
     reason: str
     ending: Ending
@@ -55,6 +60,8 @@ class RunState:
     position: Position = field(default_factory=Position)
     history: History = field(default_factory=History)
     stop: Stop | None = None
+    proposals: dict[int, Stop] = field(default_factory=dict)
+    fetching: bool = False  # waiting for a batch from the loader's workers
     handlers: list[Any] = field(default_factory=list)
     crew: Crew = field(default_factory=Crew)
     feed: Any = None
@@ -87,6 +94,13 @@ class RunState:
         order = (Ending.PAUSE, Ending.LIMIT, Ending.FINAL)
         if self.stop is None or order.index(ending) > order.index(self.stop.ending):
             self.stop = Stop(reason, ending)
+
+    def propose_stop(self, handler: Any, reason: str, ending: Ending) -> None:
+        """A subclass may overrule its base, so its stop waits for a true result from epoch_end."""
+        if is_ours(handler):
+            self.request_stop(reason, ending)
+        else:
+            self.proposals[id(handler)] = Stop(reason, ending)
 
     def may_save(self) -> bool:
         sound = all(guard() for guard in self.save_guards)
@@ -138,7 +152,9 @@ class RunState:
 
 def run_of(estimator: Any) -> RunState:
     """The run under way, or an idle one."""
-    run = getattr(estimator, "_run", None)
+    run = getattr(estimator, "_run_state", None)
     if not isinstance(run, RunState):
-        run = estimator._run = RunState()
+        run = RunState()
+        if hasattr(estimator, "__dict__"):  # a loop of the user's own may pass None
+            estimator._run_state = run
     return run

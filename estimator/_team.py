@@ -110,7 +110,7 @@ class Team(Crew):
                     metric.merge(other)
             else:
                 for name in states[0]:
-                    setattr(metric, name, plain(np.sum([each[name] for each in states], axis=0)))
+                    setattr(metric, name, np.sum([each[name] for each in states], axis=0).tolist())
 
     def agree(self, run: RunState) -> None:
         self._talk_now = False

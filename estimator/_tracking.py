@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import numbers
 import string
 import warnings
@@ -25,8 +26,11 @@ def suggested_metric(loss: Any) -> Any:
     return compiled.Accuracy(axis=axis, sparse_label=sparse_label)
 
 
-def default_metrics(loss: Any, fallback: Any = None) -> list[Any]:
-    accuracy = suggested_metric(loss) or suggested_metric(fallback)
+def default_metrics(training_loss: Any, loss: Any) -> list[Any]:
+    """The metrics for `loss`. Scripts count on their places, so the training loss decides those."""
+    accuracy = suggested_metric(training_loss)
+    if accuracy is not None:
+        accuracy = suggested_metric(loss) or accuracy
     mean_loss = compiled.Loss(loss.name.rstrip(string.digits))
     return [mean_loss] if accuracy is None else [accuracy, mean_loss]
 
@@ -62,6 +66,18 @@ def has_data(metric: Any, value: Any) -> bool:
     counted = getattr(metric, "num_inst", 0)
     counted = any(counted) if isinstance(counted, (list, tuple)) else plain(counted)
     return bool(counted) or not (isinstance(value, numbers.Real) and value != value)
+
+
+def read(metric: Any) -> list[tuple[str, Any]]:
+    """Read a metric where MXNet would not. The user's own `get` may reset it, or need data."""
+    if type(metric).__module__ in (mx_metric.__name__, compiled.__name__):
+        return metric.get_name_value()
+    try:
+        return copy.copy(metric).get_name_value()
+    except Exception:
+        if has_data(metric, math.nan):
+            raise
+        return []
 
 
 def update_metric(metric: Any, label: Any, pred: Any, loss: Any) -> None:
@@ -122,7 +138,7 @@ class Tracker:
 
     def update(self, label: Any, pred: Any, loss: Any) -> None:
         """A processor of the user's own may return anything, which must not end its run."""
-        if type(loss) is list and loss and type(loss[0]) is NDArray is type(loss[-1]):
+        if type(loss) is list and all(type(part) is NDArray for part in loss):
             self.loss.update(None, loss)
         elif loss is not None:
             parts = loss if isinstance(loss, (list, tuple)) else [loss]
@@ -137,7 +153,7 @@ class Tracker:
         """Each name in the history, with its metric and its value now."""
         readings: dict[str, tuple[Any, Any]] = {}
         for metric in self.metrics:
-            for name, value in metric.get_name_value():
+            for name, value in read(metric):
                 readings[self._unique(name, readings)] = metric, plain(value)
         for metric in self.unlogged:
             name, value = metric.get()

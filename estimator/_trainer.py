@@ -113,16 +113,25 @@ def update_on_devices(trainer: Any, need: str) -> None:
             f"{need} cannot work while the trainer updates weights in its kvstore. Create a new "
             "gluon.Trainer with update_on_kvstore=False, a synchronous kvstore and dense weights."
         )
+    uneven = isinstance(trainer.optimizer, (mx.optimizer.Nadam, mx.optimizer.SGLD))
+    if uneven and len(trainer._contexts) > 1 and settings["update_on_kvstore"] is None:
+        raise ValueError(
+            f"{need} needs each device to update its own weights, and with "
+            f"{type(trainer.optimizer).__name__} the devices would drift apart. "
+            "Use another optimizer, or one context."
+        )
     settings["update_on_kvstore"] = False
     if started:
         renew_kvstore(trainer)
 
 
 @contextmanager
-def gradients_set_aside(trainer: Any) -> Iterator[None]:
-    """Start from zero gradients, and afterwards put back those that were being added up."""
-    adding = [p for p in trainable(trainer) if p.grad_req == "add"]
-    kept = [(grad, grad.copy()) for parameter in adding for grad in parameter.list_grad()]
+def gradients_set_aside(trainer: Any, net: Any) -> Iterator[None]:
+    """Start from zero gradients, and afterwards put back those in use, and running statistics."""
+    in_use = [p for p in trainable(trainer) if p.grad_req == "add" or p._data[0]._fresh_grad]
+    statistics = [p for p in net.collect_params().values() if not p._differentiable]
+    arrays = [x for p in in_use for x in p._grad] + [x for p in statistics for x in p._data or ()]
+    kept = [(array, array.copy()) for array in arrays]
     flags = {p: [array._fresh_grad for array in p._data] for p in trainable(trainer)}
     for parameter in trainable(trainer):
         parameter.zero_grad()
@@ -135,8 +144,8 @@ def gradients_set_aside(trainer: Any) -> Iterator[None]:
             if parameter.grad_req == "add":
                 for grad in parameter.list_grad():
                     zero(grad)
-        for grad, before in kept:
-            before.copyto(grad)
+        for array, before in kept:
+            before.copyto(array)
 
 
 def mean_gradients(parameters: dict[str, Any], trainer: Any, batch_size: int) -> dict[str, Any]:

@@ -20,6 +20,11 @@ Selection = Union[int, str, Sequence[Union[int, str]]]
 Result = tuple[list[Any], list[Any], list[Any], list[Any]]
 
 _UNSET: Any = object()
+_ATTRIBUTES = {
+    "inputs": "_input_fields",
+    "labels": "_label_fields",
+    "sample_weight": "_weight_fields",
+}
 
 
 class BatchProcessor:
@@ -31,9 +36,9 @@ class BatchProcessor:
     """
 
     # On the class, because subclasses need not call __init__.
-    _inputs: Selection = 0
-    _labels: Selection | None = 1
-    _sample_weight: Selection | None = None
+    _input_fields: Selection = 0
+    _label_fields: Selection | None = 1
+    _weight_fields: Selection | None = None
     _may_warn = True
 
     def __init__(
@@ -55,13 +60,13 @@ class BatchProcessor:
                     f"{name} is {selection!r}, but must be a position in the batch, "
                     "a dict key, or a list of those."
                 )
-            setattr(self, f"_{name}", selection)
+            setattr(self, _ATTRIBUTES[name], selection)
             self._may_warn = False
 
     def fit_batch(self, estimator: Estimator, train_batch: Any, batch_axis: int = 0) -> Result:
         """Compute the gradients. Returns data, label, pred and loss, each with a shard a device."""
         data, label = self._get_data_and_label(train_batch, estimator.context, batch_axis)
-        weight = self._weights(train_batch, estimator.context, batch_axis)
+        weight = self._weight_shards(train_batch, estimator.context, batch_axis)
         scaler = getattr(estimator.trainer, "_amp_loss_scaler", None)
         with mx.autograd.record():
             pred = [apply_net(estimator, estimator.net, _arguments(shard)) for shard in data]
@@ -78,7 +83,7 @@ class BatchProcessor:
     def evaluate_batch(self, estimator: Estimator, val_batch: Any, batch_axis: int = 0) -> Result:
         """Run the validation net and loss. Returns the same four lists as `fit_batch`."""
         data, label = self._get_data_and_label(val_batch, estimator.context, batch_axis)
-        weight = self._weights(val_batch, estimator.context, batch_axis)
+        weight = self._weight_shards(val_batch, estimator.context, batch_axis)
         pred = [apply_net(estimator, estimator.val_net, _arguments(shard)) for shard in data]
         loss = _losses(estimator, estimator.val_loss, data, pred, label, weight, batch_axis)
         return data, label, pred, loss
@@ -95,20 +100,20 @@ class BatchProcessor:
                 stacklevel=2,
             )
         splitter = self._splitter(batch, ctx, batch_axis)
-        data = _split(splitter, batch, self._inputs, "inputs")
-        if not _keys(self._labels):
+        data = _split(splitter, batch, self._input_fields, "inputs")
+        if not _keys(self._label_fields):
             return data, [None] * len(data)
-        return data, _split(splitter, batch, self._labels, "labels")
+        return data, _split(splitter, batch, self._label_fields, "labels")
 
     def _splitter(self, batch: Any, contexts: Sequence[Any], batch_axis: int) -> Splitter:
-        first = _field(batch, _keys(self._inputs)[0], "inputs")
+        first = _field(batch, _keys(self._input_fields)[0], "inputs")
         return Splitter(first[0] if _holds_arrays(first) else first, contexts, batch_axis)
 
-    def _weights(self, batch: Any, contexts: Sequence[Any], batch_axis: int) -> Shards | None:
-        if self._sample_weight is None:
+    def _weight_shards(self, batch: Any, contexts: Sequence[Any], batch_axis: int) -> Shards | None:
+        if self._weight_fields is None:
             return None
         splitter = self._splitter(batch, contexts, batch_axis)
-        return _split(splitter, batch, self._sample_weight, "sample_weight")
+        return _split(splitter, batch, self._weight_fields, "sample_weight")
 
 
 def _keys(selection: Any) -> Sequence[Any]:
@@ -187,7 +192,8 @@ def _losses(
 
 def _weight_arguments(loss: Any, output: Any, weight: Any, batch_axis: int) -> list[Any]:
     """MXNet's losses broadcast a weight from the right, so it needs the axes of the output."""
-    if type(loss).__module__ != mx.gluon.loss.__name__ or isinstance(weight, Fields):
+    stock = (kind for kind in type(loss).__mro__ if kind.__module__ == mx.gluon.loss.__name__)
+    if next(stock, mx.gluon.loss.Loss) is mx.gluon.loss.Loss or isinstance(weight, Fields):
         return list(_arguments(weight))
     if isinstance(loss, mx.gluon.loss.CTCLoss):
         return [None, None, weight]
@@ -196,31 +202,35 @@ def _weight_arguments(loss: Any, output: Any, weight: Any, batch_axis: int) -> l
     shape = output.shape
     time_major = weight.ndim == 1 and batch_axis < len(shape) and shape[batch_axis] == weight.size
     axes = (1,) * (batch_axis % len(shape) if time_major else 0) + weight.shape
+    if isinstance(loss, mx.gluon.loss.SoftmaxCrossEntropyLoss) and len(axes) == len(shape) - 1:
+        at = loss._axis % len(shape)  # a weight for each label
+        axes = (*axes[:at], 1, *axes[at:])
     weight = weight.reshape(axes + (1,) * (len(shape) - len(axes)))
     return [weight.astype(output.dtype, copy=False)]
 
 
 def first_input(estimator: Any, batch: Any) -> Any:
     """The array that tells how many samples a batch has, or None."""
-    key = _keys(getattr(getattr(estimator, "batch_processor", None), "_inputs", 0))[0]
+    key = _keys(getattr(getattr(estimator, "batch_processor", None), "_input_fields", 0))[0]
     try:
         return next(arrays_in(_field(batch, key, "inputs")), None)
     except ValueError:  # a processor of the user's own, with batches of its own kind
         return next(arrays_in(batch), None)
 
 
-def forward(estimator: Estimator, batch: Any, batch_axis: int) -> tuple[list[Any], list[Any]]:
+def forward(
+    estimator: Estimator, processor: Any, batch: Any, batch_axis: int
+) -> tuple[list[Any], list[Any]]:
     """The shards of a batch's inputs, and the validation net's output for each."""
-    processor = estimator.batch_processor
+    own_split = getattr(processor, "_get_data_and_label", None)
     if not isinstance(processor, BatchProcessor):
         processor = BatchProcessor()
-    own_split = getattr(estimator.batch_processor, "_get_data_and_label", None)
     if own_split and getattr(own_split, "__func__", None) is not BatchProcessor._get_data_and_label:
         fields = [batch, batch] if hasattr(batch, "shape") else batch  # a stand-in for the label
         data = own_split(fields, estimator.context, batch_axis)[0]
     else:
         splitter = processor._splitter(batch, estimator.context, batch_axis)
-        data = _split(splitter, batch, processor._inputs, "inputs")
+        data = _split(splitter, batch, processor._input_fields, "inputs")
     return data, [apply_net(estimator, estimator.val_net, _arguments(shard)) for shard in data]
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -39,9 +39,11 @@ class Batches:
             self.epoch_length = check_count("epoch_length", epoch_length)
         self._call = not iterable
         self._stream: Iterator[Any] | None = None
-        self._streamed = 0
+        self._streamed = 0  # in this pass
         self._has_yielded = False
-        self._resets: list[Any] = []  # numpy's generator at each reset of a DataIter
+        self._starts: list[Any] = []  # numpy's generator and the samples carried over, by pass
+        self._part_read = False
+        self._padding: int | None = None
 
     def __iter__(self) -> Iterator[Any]:
         if self.epoch_length is None:
@@ -68,44 +70,81 @@ class Batches:
         raise ValueError("The source of Batches is empty. Give one that yields at least one batch.")
 
     def _position(self) -> dict[str, Any]:
-        return {"streamed": self._streamed, "resets": list(self._resets)}
+        carried = list(getattr(self._batch_sampler, "_prev", ()))
+        return {"starts": list(self._starts), "streamed": self._streamed, "carried": carried}
 
-    def _seek(self, streamed: int, resets: list[Any]) -> None:
-        """Go to a `_position`. This disturbs the random generators."""
-        one_way = isinstance(self.source, Iterator) and not isinstance(self.source, mx.io.DataIter)
-        if streamed < self._streamed and not one_way:
-            self._stream, self._streamed = None, 0
-        for _ in range(streamed - self._streamed):
-            self._next()
-        for state in resets[len(self._resets) :]:  # each shuffle starts from the order before
-            np.random.set_state(state)
-            batches = self._one_pass()
-            rolls_over = getattr(self.source, "last_batch_handle", None) == "roll_over"
-            deque(islice(batches, None if rolls_over else 1), maxlen=0)
+    def _seek(self, starts: list[Any], streamed: int, carried: list[int]) -> None:
+        """Go to a `_position`, by making its passes again. This disturbs the random generators."""
+        if isinstance(self.source, Iterator) and not isinstance(self.source, mx.io.DataIter):
+            deque((self._next() for _ in range(streamed - self._streamed)), maxlen=0)
+            return
+        in_stream = self.epoch_length is not None and streamed > 0
+        # Each of an NDArrayIter's passes starts from the order and the remainder of the one before.
+        for generator, _ in starts[len(self._starts) : len(starts) - in_stream] * self._remembers:
+            np.random.set_state(generator)
+            rolls_over = self.source.last_batch_handle == "roll_over"
+            deque(islice(self._one_pass(), None if rolls_over else 1), maxlen=0)
+        if in_stream:
+            np.random.set_state(starts[-1][0])
+            self._carry(starts[-1][1])
+            self._stream = self._one_pass()
+            deque((self._next() for _ in range(streamed)), maxlen=0)
+        else:
+            self._carry(carried)
+
+    @property
+    def _batch_sampler(self) -> Any:
+        return getattr(self.source, "_batch_sampler", None)
+
+    @property
+    def _remembers(self) -> bool:
+        return isinstance(self.source, mx.io.NDArrayIter)
+
+    def _carry(self, samples: list[int]) -> None:
+        if hasattr(self._batch_sampler, "_prev"):
+            self._batch_sampler._prev = list(samples)
 
     def _one_pass(self) -> Iterator[Any]:
+        start = np.random.get_state(), list(getattr(self._batch_sampler, "_prev", ()))
+        self._starts = [*self._starts * self._remembers, start]
+        self._streamed = 0
         source = self.source() if self._call else self.source
         if isinstance(source, mx.io.DataIter):
-            if source is self.source and getattr(source, "shuffle", False):
-                self._resets.append(np.random.get_state())
-            source.reset()
-            source = map(partial(_unpadded, source), source)
+            source = self._without_padding(source)
         elif not _yields_batches(source):
             raise ValueError(
                 f"The function given to Batches returned a {type(source).__name__}. "
                 "It must return an iterator of batches."
             )
-        batches = iter(source)
-        first = list(islice(batches, 1))
-        if not first and self._has_yielded:
+        is_empty = True
+        for batch in source:
+            is_empty, self._has_yielded = False, True
+            yield batch
+        if is_empty and self._has_yielded:
             raise ValueError(
                 "The source of Batches is exhausted: it can be iterated only once. Pass the "
                 "function that makes the iterator, as in Batches(make_batches), or a list."
             )
-        self._has_yielded |= bool(first)
-        yield from first
-        del first
-        yield from batches
+
+    def _without_padding(self, iterator: Any) -> Iterator[Any]:
+        # MXNet's file readers repeat samples if they are reset before they have reached the end.
+        reads_file = isinstance(iterator, mx.io.MXDataIter)
+        if not reads_file or iterator.first_batch is None:
+            if reads_file and self._part_read:
+                deque(iterator, maxlen=0)
+            iterator.reset()
+        self._part_read, padding = True, 0
+        for batch in iterator:
+            padding += batch.pad or 0
+            yield _unpadded(iterator, batch)
+        self._part_read = False
+        if reads_file and self._padding not in (None, padding):
+            warnings.warn(
+                "This DataIter starts each pass after the samples that padded the last, so "
+                "those are left out. Create it with round_batch=False.",
+                stacklevel=2,
+            )
+        self._padding = padding
 
 
 class ShardedSampler(mx.gluon.data.Sampler):

@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from . import _checks, _export, _loop, _random, _tracking, _trainer
@@ -16,10 +17,10 @@ from ._checkpoints import loading
 from ._compat import is_a, mx
 from ._crew import Crew
 from ._feed import Feed, check_data
-from ._shards import arrays_in, joined, map_arrays, zero_idle_gradients
+from ._shards import arrays_in, joined, joined_shape, map_arrays, of_batch, zero_idle_gradients
 from ._state import Ending, RunState, run_of
 from ._team import crew_for
-from .batch_processor import BatchProcessor, Result, forward
+from .batch_processor import BatchProcessor, Result, forward, infer_shapes
 from .data import ShardedSampler
 from .events import EVENTS
 from .handlers import (
@@ -33,6 +34,13 @@ from .handlers.gradient_update import batch_step_size
 from .history import History
 
 __all__ = ["Estimator"]
+
+
+class _History:
+    """Not a property, so that a script can still keep its own `history` on an estimator."""
+
+    def __get__(self, estimator: Any, owner: type | None = None) -> History:
+        return run_of(estimator).history
 
 
 class Estimator:
@@ -54,12 +62,13 @@ class Estimator:
             The default is yes, unless the environment has ESTIMATOR_FAST_PATHS=0.
 
     Attributes:
+        history: That of the run under way, or of the last one, even if that raised.
         logger: Writes the estimator's and its handlers' lines to standard output.
     """
 
     logger: Any = None
-    seed: int | None = None
     fast_paths = True
+    history = _History()
 
     def __init__(
         self,
@@ -83,7 +92,12 @@ class Estimator:
         self.val_net = net if val_net is None else val_net
         self.loss = self._check_loss(loss)
         self.val_loss = self.loss if val_loss is None else self._check_loss(val_loss)
-        self._take_metrics(_checks.check_metrics(train_metrics), _checks.check_metrics(val_metrics))
+        self._train_metrics = _checks.check_metrics(train_metrics)
+        validation = _checks.check_metrics(val_metrics)
+        self._val_metrics = _tracking.apart_from(self._train_metrics, validation)
+        self._has_default_metrics = not (self._train_metrics or self._val_metrics)
+        self._add_default_training_metrics()
+        self._add_validation_metrics()
         self.logger = logging.Logger("Estimator", logging.INFO)
         self.logger.addHandler(logging.StreamHandler(sys.stdout))
         self.context = self._check_context(context)
@@ -91,8 +105,8 @@ class Estimator:
             fast_paths = os.environ.get("ESTIMATOR_FAST_PATHS") != "0"
         self.fast_paths = fast_paths
         if seed is not None:
-            self.seed = _checks.check_count("seed", seed, least=0)
-            _random.seed_all(self.seed)
+            self._seed_of_runs = _checks.check_count("seed", seed, least=0)
+            _random.seed_all(self._seed_of_runs)
         self._initialize(initializer)
         self.trainer = self._check_trainer(trainer)
         self.batch_processor = self._check_batch_processor(batch_processor)
@@ -104,11 +118,6 @@ class Estimator:
     @property
     def val_metrics(self) -> list[Any]:
         return self._val_metrics
-
-    @property
-    def history(self) -> History:
-        """The history of the run under way, or of the last one, even if that raised."""
-        return run_of(self).history
 
     def fit(
         self,
@@ -136,16 +145,16 @@ class Estimator:
         self.batch_axis = batch_axis
         handlers = self._prepare_default_handlers(val_data, event_handlers)
         outer, crew = run_of(self), crew_for(self.trainer)
-        run = self._run = RunState(active=True, handlers=handlers, crew=crew)
+        run = self._run_state = RunState(active=True, handlers=handlers, crew=crew)
         run.feed = Feed(train_data, self.fast_paths)
         run.tracker = _tracking.tracker_for(self, "training")
         plain_update = any(type(handler) is GradientUpdateHandler for handler in handlers)
         try:
-            with crew.joined(self), self._placement_checked(self.net, exactly=plain_update):
+            with crew.joined(self), self.__placement_checked(self.net, exactly=plain_update):
                 _loop.fit(self, run, batch_axis)
         finally:
             # Only the history is kept: handlers and loaders may hold files and processes.
-            self._run = outer if outer.active else RunState(history=run.history)
+            self._run_state = outer if outer.active else RunState(history=run.history)
         return run.history
 
     def evaluate(
@@ -161,7 +170,7 @@ class Estimator:
             if not run.active and _is_sharded(val_data):
                 crew = crew_for(self.trainer)
                 stack.enter_context(crew.joined(self))
-            stack.enter_context(self._placement_checked(self.val_net))
+            stack.enter_context(self.__placement_checked(self.val_net))
             return _loop.evaluate(self, val_data, handlers, batch_axis, crew)
 
     def predict(self, data: Any, batch_axis: int = 0) -> Any:
@@ -171,13 +180,14 @@ class Estimator:
         """
         check_data(data, "data")
         outputs, shapes, throttle = [], [], _loop.Throttle(self)
-        with self._placement_checked(self.val_net), mx.autograd.pause():
+        with self.__placement_checked(self.val_net), mx.autograd.pause():
             for batch in Feed(data, self.fast_paths).batches():
-                inputs, pred = forward(self, batch, batch_axis)
-                shapes += [next(arrays_in(shard)).shape for shard in inputs]
-                copies = map_arrays(lambda array: array.as_in_context(mx.cpu()), pred)
-                outputs += copies
-                throttle.add(list(arrays_in(copies)))
+                inputs, pred = self.__predict_batch(batch, batch_axis)
+                sizes = [next(arrays_in(shard)).shape for shard in inputs]
+                pred = map_arrays(lambda array: array.as_in_context(mx.cpu()), pred)
+                outputs.append(map_arrays(partial(of_batch, sizes, batch_axis), *pred))
+                shapes.append(joined_shape(sizes, batch_axis))
+                throttle.add(list(arrays_in(outputs[-1])))
         if not outputs:
             raise ValueError("data yields no batch. Check that its dataset is not empty.")
         result = map_arrays(lambda *parts: joined(list(parts), shapes, batch_axis), *outputs)
@@ -198,11 +208,11 @@ class Estimator:
 
     def fit_batch(self, train_batch: Any, batch_axis: int = 0) -> Result:
         """Compute a batch's gradients, without an update. A subclass may override this."""
-        return self._processor().fit_batch(self, train_batch, batch_axis)
+        return self.__processor().fit_batch(self, train_batch, batch_axis)
 
     def evaluate_batch(self, val_batch: Any, batch_axis: int = 0) -> Result:
         """Run the validation net and loss on a batch. A subclass may override this."""
-        return self._processor().evaluate_batch(self, val_batch, batch_axis)
+        return self.__processor().evaluate_batch(self, val_batch, batch_axis)
 
     def train_step(
         self, batch: Any, batch_axis: int = 0, *, update: GradientUpdateHandler | None = None
@@ -213,7 +223,7 @@ class Estimator:
         """
         self.batch_axis = batch_axis
         update = update or GradientUpdateHandler()
-        update._check_trainer(self.trainer)
+        update._check_trainer_allows(self.trainer)
         data, label, pred, loss = self.fit_batch(batch, batch_axis)
         zero_idle_gradients(self.trainer, data)
         update.batch_end(self, batch=batch, pred=pred, label=label, loss=loss)
@@ -222,7 +232,8 @@ class Estimator:
     def gradients(self, batch: Any, batch_axis: int = 0) -> dict[str, Any]:
         """The mean gradient of a batch over all devices, by structural name. No step is taken."""
         self.batch_axis = batch_axis
-        with _trainer.gradients_set_aside(self.trainer):
+        infer_shapes(self, batch)
+        with _trainer.gradients_set_aside(self.trainer, self.net):
             data, _, _, loss = self.fit_batch(batch, batch_axis)
             zero_idle_gradients(self.trainer, data)
             return _trainer.mean_gradients(
@@ -237,12 +248,14 @@ class Estimator:
         which: str = "latest",
         *,
         model_prefix: str = "model",
+        optimizer: bool = True,
     ) -> str:
         """Load the weights and optimizer of a checkpoint, and return its name.
 
-        `which` is "latest", "best", or a name such as "model-epoch3batch80".
+        `which` is "latest", "best", or a name such as "model-epoch3batch80". The optimizer's
+        learning rate and other settings are replaced too; `optimizer=False` loads weights alone.
         """
-        return loading.load(self, model_dir, model_prefix, which)
+        return loading.load(self, model_dir, model_prefix, which, optimizer)
 
     def export(
         self, path: str | os.PathLike[str], epoch: int = 0, *, example: Any = None
@@ -304,7 +317,9 @@ class Estimator:
     def _get_data_and_label(
         self, batch: Any, ctx: Sequence[Any], batch_axis: int = 0
     ) -> tuple[list[Any], list[Any]]:
-        return BatchProcessor._get_data_and_label(self._default_processor(), batch, ctx, batch_axis)
+        return BatchProcessor._get_data_and_label(
+            self.__default_processor(), batch, ctx, batch_axis
+        )
 
     def _prepare_default_handlers(self, val_data: Any, event_handlers: Any) -> list[Any]:
         given = _checks.check_handlers(event_handlers)
@@ -313,8 +328,7 @@ class Estimator:
             defaults.append(GradientUpdateHandler())
         if _lacks(given, MetricHandler):
             defaults.append(MetricHandler(self.train_metrics))
-        if val_data is not None and _lacks(given, ValidationHandler) and _is_not_empty(val_data):
-            check_data(val_data, "val_data")
+        if _lacks(given, ValidationHandler) and _is_not_empty(val_data):
             defaults.append(ValidationHandler(val_data, self.evaluate))
         if _lacks(given, LoggingHandler):
             defaults.append(LoggingHandler(metrics=self.train_metrics))
@@ -333,21 +347,39 @@ class Estimator:
             for mixin in EVENTS.values()
         )
 
-    def _take_metrics(self, train: list[Any], validation: list[Any]) -> None:
-        self._has_default_metrics = not train and not validation
-        if not validation:
-            copies = [copy.deepcopy(metric) for metric in train]
-            validation = copies or _tracking.default_metrics(self.val_loss, fallback=self.loss)
-        self._train_metrics = train or _tracking.default_metrics(self.loss)
-        self._val_metrics = _tracking.apart_from(train, validation)
+    def _add_default_training_metrics(self) -> None:
+        self._train_metrics = self._train_metrics or _tracking.default_metrics(self.loss, self.loss)
         _tracking.name_for_role(self._train_metrics, "training")
+
+    def _add_validation_metrics(self) -> None:
+        if not self._val_metrics:
+            self._val_metrics = [copy.deepcopy(metric) for metric in self._train_metrics]
+            if self._has_default_metrics and self.val_loss is not self.loss:
+                self._val_metrics = _tracking.default_metrics(self.loss, self.val_loss)
         _tracking.name_for_role(self._val_metrics, "validation")
 
-    def _default_processor(self) -> BatchProcessor:
+    def __predict_batch(self, batch: Any, batch_axis: int) -> tuple[list[Any], list[Any]]:
+        """A validation step of the user's own may prepare the inputs, so it runs if it can."""
+        steps = [
+            getattr(type(each), "evaluate_batch", None) for each in (self, self.batch_processor)
+        ]
+        if steps == [Estimator.evaluate_batch, BatchProcessor.evaluate_batch] or hasattr(
+            batch, "shape"
+        ):
+            return forward(self, self.__processor(), batch, batch_axis)
+        data, _, pred, _ = self.evaluate_batch(batch, batch_axis)
+        if not (isinstance(pred, list) and isinstance(data, list) and len(data) == len(pred)):
+            raise ValueError(
+                "predict needs evaluate_batch to return its data and its predictions as lists, "
+                "with an entry for each device."
+            )
+        return data, pred
+
+    def __default_processor(self) -> BatchProcessor:
         given = getattr(self, "batch_processor", None)
         return given if isinstance(given, BatchProcessor) else BatchProcessor()
 
-    def _processor(self) -> Any:
+    def __processor(self) -> Any:
         """The batch processor, splitting batches as this estimator does if it overrides that."""
         processor = self.batch_processor
         overridden = type(self)._get_data_and_label is not Estimator._get_data_and_label
@@ -357,13 +389,14 @@ class Estimator:
         return processor
 
     @contextmanager
-    def _placement_checked(self, net: Any, exactly: bool = False) -> Iterator[None]:
+    def __placement_checked(self, net: Any, exactly: bool = False) -> Iterator[None]:
         """A step of the user's own may place a net as it likes, so check only if it fails."""
         methods = ("fit_batch", "evaluate_batch", "_get_data_and_label")
         if type(self.batch_processor) is BatchProcessor and all(
             getattr(type(self), name) is getattr(Estimator, name) for name in methods
         ):
-            _checks.check_placement(net, self.context, exactly)
+            trained = set(self.trainer._params) if net is self.net else None
+            _checks.check_placement(net, self.context, exactly, among=trained)
         try:
             yield
         except RuntimeError as error:
@@ -377,6 +410,8 @@ def _lacks(handlers: list[Any], kind: type) -> bool:
 
 
 def _is_not_empty(data: Any) -> bool:
+    if data is None or data is False:
+        return False
     return hasattr(data, "shape") or _is_sharded(data) or Feed(data, fast=False).length() != 0
 
 

@@ -126,5 +126,6 @@ def plain(value: Any) -> Any:
     """A Python number, or nested lists of them for an array."""
     if hasattr(value, "asnumpy"):
         value = value.asnumpy()
-        value = value.reshape(()) if value.shape == (1,) else value
+    if isinstance(value, np.ndarray) and value.shape == (1,):
+        value = value[0]
     return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value

@@ -3,6 +3,7 @@ import collections
 import mxnet as mx
 import numpy as np
 import pytest
+import scipy.special
 from mxnet import gluon
 from mxnet.gluon import nn
 
@@ -141,3 +142,30 @@ def test_gradients_are_those_that_a_step_would_apply(contexts, grad_req):
     est.train_step(batch)
     after = est.net[0].weight.data(mx.cpu()).asnumpy()
     np.testing.assert_allclose(before - 0.1 * gradients["0.weight"].asnumpy(), after, atol=1e-7)
+
+
+def test_a_weight_for_each_pixel_fits_a_subclass_of_a_softmax_loss():
+    rng = np.random.RandomState(0)
+    scores, labels, weight = (
+        rng.randn(2, 3, 4, 4),
+        rng.randint(3, size=(2, 4, 4)),
+        rng.rand(2, 4, 4),
+    )
+    loss = type("Mine", (gluon.loss.SoftmaxCELoss,), {})(axis=1)
+    processor = ours.BatchProcessor(sample_weight=2)
+    est = build(val_net=nn.Lambda(lambda x: x), loss=loss, batch_processor=processor)
+    picked = np.take_along_axis(scipy.special.log_softmax(scores, 1), labels[:, None], 1)[:, 0]
+    actual = est.evaluate(ours.Batches([(scores, labels, weight)]))["validation loss"]
+    assert actual == pytest.approx(-(picked * weight).mean())
+
+
+def test_gradients_leave_statistics_and_a_pending_step_alone():
+    first, second = list(loader())[:2]
+    runs = [build(net=mlp(batch_norm=True)) for _ in range(2)]
+    for est in runs:
+        mx.random.seed(0)
+        est.fit_batch(first)
+        if est is runs[1]:
+            est.gradients(second)
+        est.trainer.step(8)
+    assert_same_weights(*runs)

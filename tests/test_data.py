@@ -68,3 +68,14 @@ def test_a_source_that_yields_no_batches_is_refused(source):
 def test_the_error_for_a_bare_source_names_batches(data):
     with pytest.raises(ValueError, match=r"estimator\.Batches"):
         trained(data)
+
+
+def test_a_file_reader_gives_each_row_once_in_every_pass(tmp_path, np_mode):
+    np.savetxt(tmp_path / "rows.csv", np.arange(802))
+    reader = mx.io.CSVIter(
+        str(tmp_path / "rows.csv"), data_shape=1, batch_size=8, round_batch=False
+    )
+    est, data = build(val_net=mx.gluon.nn.Lambda(lambda x: x + 0)), ours.Batches(reader)
+    for _ in range(2):
+        np.testing.assert_array_equal(est.predict(data).asnumpy().ravel(), np.arange(802))
+        next(iter(data))

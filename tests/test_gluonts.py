@@ -94,7 +94,7 @@ def test_warm_start():
     source.fit(loader(), epochs=1)
     warm = callback.WarmStart(types.SimpleNamespace(prediction_net=source.net))
     reader = call("batch_begin", lambda est, batch: seen.append(weights(est)))
-    build(contexts=2).fit(loader(), None, 1, [CallbackHandler([warm]), reader])
+    build().fit(loader(), None, 1, [CallbackHandler([warm]), reader])
     assert_close_weights(source, seen[0], 0)
 
 

@@ -107,3 +107,18 @@ def test_a_field_that_cannot_be_split_is_named():
     batch = (mx.nd.array(arrays(8)[0]), mx.nd.zeros(5))
     with pytest.raises(ValueError, match=r"shape \(5,\) cannot be split"):
         build(net=mlp(), contexts=2).fit(ours.Batches([batch]), epochs=1)
+
+
+def test_predict_keeps_the_order_of_flattened_time_major_outputs():
+    net, data = time_major("flat", 7)
+    predicted = build(net=net, contexts=3).predict(data, batch_axis=1).asnumpy()
+    np.testing.assert_allclose(predicted[28:], net(next(iter(data))[0]).asnumpy(), atol=1e-6)
+
+
+@pytest.mark.parametrize("contexts", [1, 2])
+def test_accumulating_a_loss_that_averages_weighs_batches_by_size(contexts):
+    large = build(loss=MeanLoss())
+    large.fit(loader(batch_size=32), epochs=2)
+    small = build(loss=MeanLoss(), contexts=contexts)
+    small.fit(loader(batch_size=29), None, 2, ours.GradientUpdateHandler(accumulate=2))
+    assert_close_weights(large, small)

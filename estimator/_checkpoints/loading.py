@@ -81,11 +81,15 @@ def find_for_resume(estimator: Any, store: Store) -> Found | None:
     return found
 
 
-def load(estimator: Any, folder: str | os.PathLike[str], prefix: str, which: str) -> str:
+def load(
+    estimator: Any, folder: str | os.PathLike[str], prefix: str, which: str, optimizer: bool
+) -> str:
     store = Store(folder, prefix)
     if not store.folder.is_dir():
         raise FileNotFoundError(f"There is no folder {store.folder} to load a checkpoint from.")
     name = store.best_name if which == "best" else os.fspath(which).removesuffix(".params")
+    if which == "best" and not store.exists(name):
+        name = _best_scored(store) or name
     name = name if store.exists(name) else f"{store.prefix}-{name}"
     if which == "latest" and (found := newest_usable(estimator, store, with_optimizer=False)):
         checkpoint = found.checkpoint
@@ -101,7 +105,7 @@ def load(estimator: Any, folder: str | os.PathLike[str], prefix: str, which: str
             + (f"It has {', '.join(names)}." if names else "Check model_dir and model_prefix.")
         )
     try:
-        saved = SavedModel(estimator, checkpoint)
+        saved = SavedModel(estimator, checkpoint, optimizer)
     except ValueError:
         # To predict, the weights are enough, and the estimator may have the default trainer.
         saved = SavedModel(estimator, checkpoint, with_optimizer=False)
@@ -111,6 +115,15 @@ def load(estimator: Any, folder: str | os.PathLike[str], prefix: str, which: str
         )
     saved.apply()
     return checkpoint.name
+
+
+def _best_scored(store: Store) -> str | None:
+    """The best of those that `keep_best` kept, by the monitor of the newest."""
+    scores = {n: (store.manifest_or_none(n) or {}).get("score") for n in store.newest_first()}
+    scored = {name: score for name, score in scores.items() if score}
+    monitor = next((score["monitor"] for score in scored.values()), "")
+    values = {name: float(x["value"]) for name, x in scored.items() if x["monitor"] == monitor}
+    return (min if monitor.startswith("min") else max)(values, key=values.__getitem__, default=None)
 
 
 def resume(estimator: Any, found: Found, epoch_period: Any, batch_period: Any) -> None:

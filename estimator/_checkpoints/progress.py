@@ -30,9 +30,33 @@ def capture(estimator: Any) -> dict[str, Any]:
         "random": _random.host_state(),
         "data": run.feed.state_dict(mid_epoch=run.position.batch_in_epoch > 0),
         "settings": {name: _numbers(part) for name, part in _tunable(estimator.trainer)},
+        "parameters": _parameter_changes(estimator),
         "metrics": {name: _metric_state(metric) for name, metric in _metrics(estimator)},
         "handlers": _saveable({name: each.state_dict() for name, each in _stateful(estimator)}),
     }
+
+
+def note_parameters(estimator: Any) -> None:
+    """Remember the script's own settings, so that only what a handler changes is saved."""
+    run_of(estimator).shared.setdefault(note_parameters, _parameter_settings(estimator))
+
+
+def _parameter_settings(estimator: Any) -> dict[str, dict[str, Any]]:
+    names = _trainer.parameter_names(estimator).items()
+    return {
+        name: {x: getattr(p, x) for x in ("grad_req", "lr_mult", "wd_mult")} for p, name in names
+    }
+
+
+def _parameter_changes(estimator: Any) -> dict[str, dict[str, Any]]:
+    run, now = run_of(estimator), _parameter_settings(estimator)
+    before = run.shared.get(note_parameters, now)
+    changes = {name: settings for name, settings in now.items() if settings != before.get(name)}
+    if not any(getattr(handler, "_steps_with_crew", False) for handler in run.handlers):
+        for parameter, name in _trainer.parameter_names(estimator).items():
+            if parameter.grad_req == "add" and parameter._grad:  # the user's own accumulation
+                changes[name] = {**now[name], "gradients": parameter._grad}
+    return changes
 
 
 def capture_weights(estimator: Any, saved_by_net: bool, crew: Crew) -> dict[str, list[np.ndarray]]:
@@ -81,6 +105,11 @@ def restore_model(estimator: Any, state: dict[str, Any]) -> None:
         if len(values) in (1, len(parameters[name]._data)):  # or else the mean must do
             weights[parameters[name]] = values
     put_weights(estimator.trainer, weights, masters=False)
+    for name, settings in state["parameters"].items():
+        for key in ("grad_req", "lr_mult", "wd_mult"):
+            setattr(parameters[name], key, settings[key])
+        for saved, grad in zip(settings.get("gradients", ()), parameters[name]._grad or ()):
+            saved.copyto(grad)
     for name, part in _tunable(estimator.trainer):
         vars(part).update(state["settings"].get(name, {}))
 

@@ -46,7 +46,7 @@ def _gather(dataset: Any, samples: Any) -> Any:
     indices = np.asarray(samples) if isinstance(samples, (list, np.ndarray)) else None
     if indices is None or indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
         return None
-    fields = [_take(field, indices) for field in dataset._data]
+    fields = [_take(field, indices.astype(np.intp, copy=False)) for field in dataset._data]
     if any(field is None for field in fields):
         return None
     if mx.is_np_array():

@@ -14,17 +14,17 @@ class Watching:
 
     monitor: Any
     monitor_op: Any
-    _monitor: Monitor
+    _value_monitor: Monitor
 
-    def _watch(self, monitor: Any, mode: str) -> None:
-        self.monitor, self._mode = monitor, mode
-        self._monitor = Monitor(monitor, mode)
-        self.monitor_op = self._taken_op = np.less if self._monitor.minimises else np.greater
+    def _take_monitor(self, monitor: Any, mode: str) -> None:
+        self.monitor, self._monitor_mode = monitor, mode
+        self._value_monitor = Monitor(monitor, mode)
+        self.monitor_op = self._taken_op = np.less if self._value_monitor.minimises else np.greater
 
-    def _bind(self, estimator: Any) -> None:
+    def _bind_monitor(self, estimator: Any) -> None:
         if self.monitor_op is not self._taken_op:
-            self._watch(self.monitor, "min" if self.monitor_op is np.less else "max")
-        elif self.monitor is not self._monitor.target:
-            self._watch(self.monitor, self._mode)
-        self._monitor.bind(estimator)
-        self.monitor_op = self._taken_op = np.less if self._monitor.minimises else np.greater
+            self._take_monitor(self.monitor, "min" if self.monitor_op is np.less else "max")
+        elif self.monitor is not self._value_monitor.target:
+            self._take_monitor(self.monitor, self._monitor_mode)
+        self._value_monitor.bind(estimator)
+        self.monitor_op = self._taken_op = np.less if self._value_monitor.minimises else np.greater

@@ -9,7 +9,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from .. import _files
-from .._checkpoints import loading, retention
+from .._checkpoints import loading, progress, retention
 from .._checkpoints.writer import Audience, Writer, writer_for
 from .._checks import check_count, check_period, check_positive
 from .._compat import is_a, is_ours
@@ -73,109 +73,110 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
         if max_checkpoints not in (None, math.inf):
             check_count("max_checkpoints", max_checkpoints, least=0)
         self.resume_from_checkpoint = resume_from_checkpoint
-        self._minute_period = minute_period and check_positive("minute_period", minute_period)
-        self._keep_best = check_period("keep_best", keep_best)
-        self._background = background
+        self.__minute_period = minute_period and check_positive("minute_period", minute_period)
+        self.keep_best = check_period("keep_best", keep_best)
+        self.__background = background
         self.current_batch = 0
         self.current_epoch = 0
         self.saved_checkpoints: list[str] = []
-        self._retention = retention.Retention()
-        self._start, self._lag = Position(), 0
-        self._event: type = BatchEnd
-        self._score: dict[str, Any] | None = None
-        if self._monitors:
-            self._watch(monitor, mode)
-            self.best = self._monitor.worst
+        self.__retention = retention.Retention()
+        self.__start, self.__lag = Position(), 0
+        self.__event: type = BatchEnd
+        self.__score: dict[str, Any] | None = None
+        if self.__monitors:
+            self._take_monitor(monitor, mode)
+            self.best = self._value_monitor.worst
         with _files.saving(model_dir):
             os.makedirs(model_dir, exist_ok=True)
 
     @property
     def best_checkpoints(self) -> dict[str, float]:
         """The names that `keep_best` keeps, best first, each with its value of `monitor`."""
-        return dict(self._retention.best)
+        return dict(self.__retention.best)
 
     @property
-    def _monitors(self) -> bool:
-        return bool(self.save_best or self._keep_best)
+    def __monitors(self) -> bool:
+        return bool(self.save_best or self.keep_best)
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         run = run_of(estimator)
         self.current_batch = 0
         self.current_epoch = 0
-        self._start, self._lag = Position(), 0
-        self._last_save = time.monotonic()
-        if self._monitors:
-            self._bind(estimator)
-            self.best = self._monitor.worst
-            self._retention = retention.Retention(self._keep_best or 0, self._monitor)
+        self.__start, self.__lag = Position(), 0
+        self.__last_save = time.monotonic()
+        if self.__monitors:
+            self._bind_monitor(estimator)
+            self.best = self._value_monitor.worst
+            self.__retention = retention.Retention(self.keep_best or 0, self._value_monitor)
         if "dist" in store_kind(estimator.trainer):
             update_on_devices(estimator.trainer, "CheckpointHandler")
-        writer = self._writer(estimator)
+        writer = self.__writer(estimator)
+        progress.note_parameters(estimator)
         if self.resume_from_checkpoint:
             self._resume_from_checkpoint(estimator)
-        run.unscheduled_saves |= bool(self._minute_period)
-        run.at("started", lambda: self._count_from(run.position))
-        run.at("paused", lambda: self._save_pause(estimator))
+        run.unscheduled_saves |= bool(self.__minute_period)
+        run.at("started", lambda: self.__count_from(run.position))
+        run.at("paused", lambda: self.__save_pause(estimator))
         run.at("finishing", writer.wait)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        self._event = BatchEnd
-        self._writer(estimator).report()
-        if self.current_batch == 0 and self._writer(estimator).crew.first:
+        self.__event = BatchEnd
+        self.__writer(estimator).report()
+        if self.current_batch == 0 and self.__writer(estimator).crew.first:
             self._save_symbol(estimator)
-        if _is_due(self._start.batch + self.current_batch, self.batch_period):
+        if _is_due(self.__start.batch + self.current_batch, self.batch_period):
             self._save_checkpoint(estimator)
-        elif self._minute_period and self._time_is_up(estimator):
+        elif self.__minute_period and self.__time_is_up(estimator):
             # The best must not depend on the clock, unless nothing else would ever find it.
-            self._save(estimator, scored=not (self.epoch_period or self.batch_period))
+            self.__save(estimator, scored=not (self.epoch_period or self.batch_period))
         self.current_batch += 1
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        self._event = EpochEnd
-        if _is_due(self._start.epoch + self.current_epoch, self.epoch_period):
+        self.__event = EpochEnd
+        if _is_due(self.__start.epoch + self.current_epoch, self.epoch_period):
             self._save_checkpoint(estimator)
         self.current_epoch += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"monitor": self._monitor.state_dict()} if self._monitors else {}
+        return {"monitor": self._value_monitor.state_dict()} if self.__monitors else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._monitors and state:
-            self._monitor.load_state_dict(state["monitor"])
+        if self.__monitors and state:
+            self._value_monitor.load_state_dict(state["monitor"])
 
     # Subclasses call or override `_save_checkpoint`, `_save_symbol`, `_save_params_and_trainer`
     # and `_resume_from_checkpoint`, which are MXNet's names.
 
     def _save_checkpoint(self, estimator: Estimator) -> None:
-        self._save(estimator, scored=True)
+        self.__save(estimator, scored=True)
 
-    def _save(self, estimator: Estimator, scored: bool) -> None:
+    def __save(self, estimator: Estimator, scored: bool) -> None:
         if not run_of(estimator).may_save():
             return
-        epoch = self._start.epoch + self.current_epoch
-        batch = self._start.batch + self.current_batch
-        lag = self._lag if self._event is EpochEnd else 0
+        epoch = self.__start.epoch + self.current_epoch
+        batch = self.__start.batch + self.current_batch
+        lag = self.__lag if self.__event is EpochEnd else 0
         name = f"{self.model_prefix}-epoch{epoch}batch{max(batch - lag, 0)}"
-        value = self._monitor.fresh_value() if self._monitors and scored else None
-        self._score = None if value is None else retention.score(self._monitor, value)
+        value = self._value_monitor.fresh_value() if self.__monitors and scored else None
+        self.__score = None if value is None else retention.score(self._value_monitor, value)
         improved = self.save_best and value is not None and self.monitor_op(value, self.best)
         if improved:  # first, so that a resume from the numbered one never lacks it
             with run_of(estimator).evaluated_weights():
                 self._save_params_and_trainer(estimator, f"{self.model_prefix}-best")
         self._save_params_and_trainer(estimator, name)
         lines = [
-            f"trained total {batch + (self._event is BatchEnd)} batches, "
+            f"trained total {batch + (self.__event is BatchEnd)} batches, "
             f"saving model at {self.model_dir} with prefix: {name}"
         ]
         if improved and value is not None:
             lines.append(
-                f"{self._monitor.name} improved from {self.best:0.5f} to {value:0.5f}, updating "
+                f"{self._value_monitor.name} improved from {self.best:0.5f} to {value:0.5f}, updating "
                 f"best model at {self.model_dir} with prefix: {self.model_prefix}-best"
             )
             self.best = value
         elif self.save_best and value is not None:
             lines.append(
-                f"{self._monitor.name} did not improve from {self.best:0.5f}, "
+                f"{self._value_monitor.name} did not improve from {self.best:0.5f}, "
                 "skipping updating best model"
             )
         for line in lines if self.verbose > 0 else ():
@@ -195,29 +196,29 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
             )
 
     def _save_params_and_trainer(self, estimator: Estimator, file_prefix: str) -> None:
-        writer, score = self._writer(estimator), self._score
+        writer, score = self.__writer(estimator), self.__score
         name = os.path.basename(file_prefix)
 
         def expired() -> list[str]:
             if name == writer.store.best_name:
                 return []
-            return self._retention.add(self.saved_checkpoints, name, score, self.max_checkpoints)
+            return self.__retention.add(self.saved_checkpoints, name, score, self.max_checkpoints)
 
-        writer.save(estimator, name, score, self._audience(estimator), expired)
-        self._last_save = time.monotonic()
+        writer.save(estimator, name, score, self.__audience(estimator), expired)
+        self.__last_save = time.monotonic()
 
     def _resume_from_checkpoint(self, estimator: Estimator) -> None:
-        run, store = run_of(estimator), self._writer(estimator).store
+        run, store = run_of(estimator), self.__writer(estimator).store
         limit, unit = ("max_epoch", "epochs") if estimator.max_epoch else ("max_batch", "batches")
         total = getattr(estimator, limit)
         self.trained_epoch = self.trained_batch = -1
         # With resume on, MXNet numbers the batches in an epoch's checkpoint from 0.
-        self._lag = int(unit == "epochs" and not self.batch_period)
+        self.__lag = int(unit == "epochs" and not self.batch_period)
         found = loading.find_for_resume(estimator, store)
         if run.crew.first:
-            self.saved_checkpoints[:] = self._retention.take_stock(store, found)
+            self.saved_checkpoints[:] = self.__retention.take_stock(store, found)
             if self.save_best:
-                self.best = retention.best_so_far(store, self._monitor)
+                self.best = retention.best_so_far(store, self._value_monitor)
         if run.resumed:  # by another handler
             return
         if found is None:
@@ -226,7 +227,7 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
             return
         epoch, batch = self.trained_epoch, self.trained_batch = found.numbers
         loading.resume(estimator, found, self.epoch_period, self.batch_period)
-        self._lag = int(self._lag and run.position.batch == batch + 1)
+        self.__lag = int(self.__lag and run.position.batch == batch + 1)
         left = max(total - (run.position.epoch if unit == "epochs" else run.position.batch), 0)
         setattr(estimator, limit, left)
         if not left:
@@ -236,38 +237,41 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
             f"continue to train for {0 if run.stop else left} {unit} "
         )
 
-    def _writer(self, estimator: Estimator) -> Writer:
+    def __writer(self, estimator: Estimator) -> Writer:
         return writer_for(run_of(estimator), self.model_dir, self.model_prefix)
 
-    def _audience(self, estimator: Estimator) -> Audience:
+    def __audience(self, estimator: Estimator) -> Audience:
         handlers = run_of(estimator).handlers
         turn = next((i for i, each in enumerate(handlers) if each is self), len(handlers))
-        later = [each for each in handlers[turn + 1 :] if is_a(each, self._event)]
-        background = all(map(is_ours, handlers)) if self._background is None else self._background
+        later = [each for each in handlers[turn + 1 :] if is_a(each, self.__event)]
+        background = all(map(is_ours, handlers)) if self.__background is None else self.__background
         return Audience(later, not all(map(is_ours, [self, *later])), background)
 
-    def _count_from(self, position: Position) -> None:
-        self._start = dataclasses.replace(position)
+    def __count_from(self, position: Position) -> None:
+        self.__start = dataclasses.replace(position)
 
     def _duty(self) -> tuple[str, list[Any]]:
-        periods = [self.epoch_period, self.batch_period, self._minute_period]
+        periods = [self.epoch_period, self.batch_period, self.__minute_period]
         return "checkpoints", [*periods, bool(self.resume_from_checkpoint)]
 
-    def _time_is_up(self, estimator: Estimator) -> bool:
-        crew, minutes = self._writer(estimator).crew, (time.monotonic() - self._last_save) / 60
-        due = minutes >= (self._minute_period or math.inf)
+    def __time_is_up(self, estimator: Estimator) -> bool:
+        crew, minutes = self.__writer(estimator).crew, (time.monotonic() - self.__last_save) / 60
+        due = minutes >= (self.__minute_period or math.inf)
         return crew.is_turn_to_talk(run_of(estimator)) and crew.broadcast(due)
 
-    def _save_pause(self, estimator: Estimator) -> None:
-        run, writer = run_of(estimator), self._writer(estimator)
-        position, self._score = run.position, None
+    def __save_pause(self, estimator: Estimator) -> None:
+        run, writer = run_of(estimator), self.__writer(estimator)
+        position, self.__score = run.position, None
         here = (position.epoch, position.batch)
-        if here in (writer.saved_at, (self._start.epoch, self._start.batch)) or not run.may_save():
+        if (
+            here in (writer.saved_at, (self.__start.epoch, self.__start.batch))
+            or not run.may_save()
+        ):
             return
         if position.batch_in_epoch:
             name = f"epoch{position.epoch}batch{position.batch - 1}"
         else:
-            name = f"epoch{position.epoch - 1}batch{max(position.batch - self._lag, 0)}"
+            name = f"epoch{position.epoch - 1}batch{max(position.batch - self.__lag, 0)}"
         self._save_params_and_trainer(estimator, f"{self.model_prefix}-{name}")
         run.reach("event_done")
 

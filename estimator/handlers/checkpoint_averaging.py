@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import _params_file
-from .._checkpoints.store import PARAMS
+from .._checkpoints.store import PARAMS, Store
 from .._snapshot import put_weights
 from .._state import Ending, run_of
 from .._trainer import structural_names
@@ -27,7 +27,7 @@ class CheckpointAveragingHandler(TrainEnd):
     def __init__(
         self, checkpoints: CheckpointHandler, weighting: str = "equal", priority: float = -400
     ) -> None:
-        if not (isinstance(checkpoints, CheckpointHandler) and checkpoints._keep_best):
+        if not (isinstance(checkpoints, CheckpointHandler) and checkpoints.keep_best):
             raise ValueError(
                 "checkpoints must be a CheckpointHandler with a monitor and keep_best."
             )
@@ -35,7 +35,7 @@ class CheckpointAveragingHandler(TrainEnd):
             raise ValueError(f"weighting is {weighting!r}, but must be 'equal' or 'softmax'.")
         self.checkpoints, self.weighting, self.priority = checkpoints, weighting, priority
 
-    def _attach(self, estimator: Estimator) -> None:
+    def _join_run(self, estimator: Estimator) -> None:
         if self.checkpoints not in run_of(estimator).handlers:
             raise ValueError("Pass the CheckpointHandler to fit too, or it will save nothing.")
 
@@ -50,7 +50,10 @@ class CheckpointAveragingHandler(TrainEnd):
         put_weights(estimator.trainer, weights)
 
     def _means(self, estimator: Estimator) -> dict[str, np.ndarray]:
-        best, store = self.checkpoints.best_checkpoints, self.checkpoints._writer(estimator).store
+        best, store = (
+            self.checkpoints.best_checkpoints,
+            Store(self.checkpoints.model_dir, self.checkpoints.model_prefix),
+        )
         values = np.array(list(best.values()))
         shares = np.ones(len(values))
         if self.weighting == "softmax":  # the first is the best, whichever way is better

@@ -27,7 +27,7 @@ class ConstraintHandler(AfterUpdate):
             raise ValueError(f"constraint is {constraint!r}. Pass MaxNorm(3), say, or a function.")
         self.constraint, self.pattern, self.priority = constraint, pattern, priority
 
-    def _attach(self, estimator: Estimator) -> None:
+    def _join_run(self, estimator: Estimator) -> None:
         _trainer.update_on_devices(estimator.trainer, "ConstraintHandler")
         self._parameters = _trainer.matching(estimator.net, self.pattern)
 

@@ -21,10 +21,10 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
     in memory.
     """
 
-    _restore_best = False
+    __restore_best = False
     best: float
     current_epoch: int
-    _best_weights: WeightSnapshot
+    __best_weights: WeightSnapshot
 
     def __init__(
         self,
@@ -37,37 +37,38 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
         restore_best: bool = False,
     ) -> None:
         super().__init__()
-        self._watch(monitor, mode)
+        self._take_monitor(monitor, mode)
         # Negative where lower is better, as in MXNet.
-        self.min_delta = -min_delta if self._monitor.minimises else min_delta
+        self.min_delta = -min_delta if self._value_monitor.minimises else min_delta
         self.patience = patience
         self.baseline = baseline
-        self._restore_best = restore_best
-        self._reset()
+        self.__restore_best = restore_best
+        self.__reset()
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        minimised = self._monitor.minimises
-        self._bind(estimator)
-        if self._monitor.minimises != minimised:
+        minimised = self._value_monitor.minimises
+        self._bind_monitor(estimator)
+        if self._value_monitor.minimises != minimised:
             self.min_delta = -self.min_delta
-        self._reset()
+        self.__reset()
         run = run_of(estimator)
         run.at("started", lambda: setattr(self, "current_epoch", run.position.epoch))
-        if self._restore_best:
-            run.at("finishing", lambda: self._restore(estimator))
+        if self.__restore_best:
+            run.at("finishing", lambda: self.__restore(estimator))
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> bool:
-        value = self._monitor.fresh_value()
+        value = self._value_monitor.fresh_value()
         if value is not None and self.monitor_op(value - self.min_delta, self.best):
             self.best, self.wait = value, 0
-            if self._restore_best:
+            if self.__restore_best:
                 with run_of(estimator).evaluated_weights():
-                    self._best_weights.take(estimator.net)
+                    self.__best_weights.take(estimator.net)
         elif value is not None:
             self.wait += 1
             if self.wait >= self.patience:
                 self.stopped_epoch, self.stop_training = self.current_epoch, True
-                run_of(estimator).request_stop(f"{self._monitor.name} stopped improving")
+                reason = f"{self._value_monitor.name} stopped improving"
+                run_of(estimator).propose_stop(self, reason, Ending.FINAL)
         self.current_epoch += 1
         return self.stop_training
 
@@ -77,7 +78,7 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
             estimator.logger.info(
                 "[Epoch %d] EarlyStoppingHanlder: early stopping due to %s not improving",
                 self.stopped_epoch,
-                self._monitor.name,
+                self._value_monitor.name,
             )
 
     def state_dict(self) -> dict[str, Any]:
@@ -86,24 +87,24 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
             "wait": self.wait,
             "stopped_epoch": self.stopped_epoch,
             "stop_training": self.stop_training,
-            "monitor": self._monitor.state_dict(),
-            "best_weights": self._best_weights.state_dict(),
+            "monitor": self._value_monitor.state_dict(),
+            "best_weights": self.__best_weights.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._monitor.load_state_dict(state["monitor"]):
+        if self._value_monitor.load_state_dict(state["monitor"]):
             self.best, self.wait = state["best"], state["wait"]
             self.stopped_epoch, self.stop_training = state["stopped_epoch"], state["stop_training"]
-            self._best_weights.load_state_dict(state["best_weights"])
+            self.__best_weights.load_state_dict(state["best_weights"])
 
-    def _reset(self) -> None:
+    def __reset(self) -> None:
         self.wait = 0
         self.stopped_epoch = 0
         self.current_epoch = 0
         self.stop_training = False
-        self.best = self._monitor.worst if self.baseline is None else self.baseline
-        self._best_weights = WeightSnapshot()
+        self.best = self._value_monitor.worst if self.baseline is None else self.baseline
+        self.__best_weights = WeightSnapshot()
 
-    def _restore(self, estimator: Estimator) -> None:
+    def __restore(self, estimator: Estimator) -> None:
         if not run_of(estimator).ends_as(Ending.PAUSE):
-            self._best_weights.restore(estimator)
+            self.__best_weights.restore(estimator)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _fast, _gradients, _trainer
 from .._checks import check_count, check_positive
 from .._fast.step import step
-from .._shards import step_size
+from .._shards import arrays_in, samples_averaged, step_size
 from .._state import run_of
 from ..batch_processor import first_input
 from ..events import BatchEnd
@@ -41,11 +41,11 @@ class GradientUpdateHandler(BatchEnd):
     """
 
     # On the class, because subclasses need not call __init__.
-    _accumulate = 1
-    _clipping = _gradients.Clipping()
-    _skip_nonfinite = False
-    _ignore_stale_grad = False
-    _sums: _gradients.GradientSums | None = None
+    __accumulate = 1
+    __clipping = _gradients.Clipping()
+    __skip_nonfinite = False
+    __ignore_stale_grad = False
+    __sums: _gradients.GradientSums | None = None
     _needs_every_step = True
     skipped_steps = 0
 
@@ -61,73 +61,80 @@ class GradientUpdateHandler(BatchEnd):
         ignore_stale_grad: bool = False,
     ) -> None:
         self.priority = priority
-        self._accumulate = check_count("accumulate", accumulate)
-        self._clipping = _gradients.Clipping(clip_value, clip_norm, clip_global_norm)
-        for name, limit in self._clipping.given().items():
+        self.__accumulate = check_count("accumulate", accumulate)
+        self.__clipping = _gradients.Clipping(clip_value, clip_norm, clip_global_norm)
+        for name, limit in self.__clipping.given().items():
             check_positive(name, limit)
-        self._skip_nonfinite = skip_nonfinite
-        self._ignore_stale_grad = ignore_stale_grad
+        self.__skip_nonfinite = skip_nonfinite
+        self.__ignore_stale_grad = ignore_stale_grad
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         crew, loss = run_of(estimator).crew, kwargs["loss"]
         idle = loss is None and crew.size > 1
         own = 0 if idle else batch_step_size(estimator, kwargs.get("batch"), loss)
-        size = crew.step_size(estimator.trainer, own, mark_fresh=not self._ignore_stale_grad)
-        if self._accumulate == 1:
-            self._step(estimator, size)
+        size = crew.step_size(estimator.trainer, own, mark_fresh=not self.__ignore_stale_grad)
+        if self.__accumulate == 1:
+            self.__step(estimator, size)
             return
-        self._sums = self._sums or _gradients.GradientSums(estimator)
-        self._sums.add(size)
-        if self._sums.batches >= self._accumulate:
+        self.__sums = self.__sums or _gradients.GradientSums(estimator)
+        samples = None
+        if crew.size == 1:  # a team has weighed its gradients already
+            data, axis = first_input(estimator, kwargs.get("batch")), estimator.batch_axis
+            samples = samples_averaged(list(arrays_in(loss)), data, axis)
+        self.__sums.add(size, samples)
+        if self.__sums.batches >= self.__accumulate:
             self.flush(estimator)
 
     def flush(self, estimator: Estimator) -> None:
         """Step now with the batches accumulated so far, if any. `fit` does so after each epoch."""
-        if self._sums is not None and self._sums.batches:
-            self._step(estimator, self._sums.hand_over())
+        if self.__sums is not None and self.__sums.batches:
+            self.__step(estimator, self.__sums.hand_over())
 
     def state_dict(self) -> dict[str, Any]:
-        sums = self._sums and self._sums.state_dict()
+        sums = self.__sums and self.__sums.state_dict()
         return {"skipped_steps": self.skipped_steps, "sums": sums}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skipped_steps = state["skipped_steps"]
-        if state["sums"] and self._sums:
-            self._sums.load_state_dict(state["sums"])
+        if state["sums"] and self.__sums:
+            self.__sums.load_state_dict(state["sums"])
 
-    def _attach(self, estimator: Estimator) -> None:
-        self._check_trainer(estimator.trainer)
+    def _join_run(self, estimator: Estimator) -> None:
+        self._check_trainer_allows(estimator.trainer)
         self.skipped_steps = 0
-        if self._accumulate > 1:
-            self._sums = _gradients.GradientSums(estimator)
+        if self.__accumulate > 1:
+            self.__sums = _gradients.GradientSums(estimator)
             run = run_of(estimator)
             run.at_every("batches_done", lambda: self.flush(estimator))
-            run.cleanup.callback(setattr, self, "_sums", None)
+            run.cleanup.callback(self.__drop_sums)
 
     @property
     def _steps_with_crew(self) -> bool:
         return type(self).batch_end is GradientUpdateHandler.batch_end
 
-    def _options(self, trainer: Any) -> list[str]:
+    def __drop_sums(self) -> None:
+        self.__sums = None
+
+    def __options(self, trainer: Any) -> list[str]:
         """The settings that must see the reduced gradients before any weight changes."""
         flags = {
-            "skip_nonfinite": self._skip_nonfinite,
-            "ignore_stale_grad": self._ignore_stale_grad,
+            "skip_nonfinite": self.__skip_nonfinite,
+            "ignore_stale_grad": self.__ignore_stale_grad,
             "AMP loss scaling": hasattr(trainer, "_amp_loss_scaler"),
         }
-        return [*self._clipping.given(), *(name for name, flag in flags.items() if flag)]
+        return [*self.__clipping.given(), *(name for name, flag in flags.items() if flag)]
 
-    def _check_trainer(self, trainer: Any) -> None:
-        if options := self._options(trainer):
+    def _check_trainer_allows(self, trainer: Any) -> None:
+        if options := self.__options(trainer):
             _trainer.update_on_devices(trainer, " and ".join(options))
 
-    def _step(self, estimator: Estimator, size: float) -> None:
+    def __step(self, estimator: Estimator, size: float) -> None:
         trainer = estimator.trainer
-        if self._ignore_stale_grad:
+        if self.__ignore_stale_grad:
             _gradients.even_out_stale(trainer, run_of(estimator).crew)
-        if self._skip_nonfinite or self._clipping.given():
-            self._guarded_step(trainer, size)
-        elif self._ignore_stale_grad:
+        if self.__skip_nonfinite or self.__clipping.given():
+            self.__guarded_step(trainer, size)
+        elif self.__ignore_stale_grad:
             trainer.step(size, ignore_stale_grad=True)
         elif not (_fast.enabled(estimator) and step(trainer, size)):
             trainer.step(size)
@@ -135,14 +142,14 @@ class GradientUpdateHandler(BatchEnd):
             if parameter._grad_req == "add":
                 parameter.zero_grad()
 
-    def _guarded_step(self, trainer: Any, size: float) -> None:
+    def __guarded_step(self, trainer: Any, size: float) -> None:
         trainer.allreduce_grads()
         parameters = _gradients.fresh(trainer)
         scaled = hasattr(trainer, "_amp_loss_scaler")
-        finite = not (self._skip_nonfinite or scaled) or _gradients.all_finite(parameters)
+        finite = not (self.__skip_nonfinite or scaled) or _gradients.all_finite(parameters)
         if finite:
-            self._clipping.apply(parameters, trainer._scale / size)
-        elif self._skip_nonfinite:
+            self.__clipping.apply(parameters, trainer._scale / size)
+        elif self.__skip_nonfinite:
             if not (self.skipped_steps or scaled):
                 warnings.warn(
                     "A gradient holds NaN or infinity, so its step was skipped. "
@@ -152,6 +159,6 @@ class GradientUpdateHandler(BatchEnd):
                 )
             self.skipped_steps += 1
         if finite or scaled:  # AMP's scaler skips the step itself, and lowers the scale
-            trainer.update(size, ignore_stale_grad=self._ignore_stale_grad)
+            trainer.update(size, ignore_stale_grad=self.__ignore_stale_grad)
         if not finite:
             _gradients.mark_used(parameters)

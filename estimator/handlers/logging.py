@@ -42,7 +42,7 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
         self.log_interval = log_interval
         self.metrics = check_metrics(metrics)
         self.priority = priority
-        self._reset_counters()
+        self.__reset_counters()
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self.train_start = time.time()
@@ -55,7 +55,7 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
             estimator.logger.info("Train for %d epochs.", estimator.max_epoch)
         else:
             estimator.logger.info("Train for %d batches.", estimator.max_batch)
-        self._reset_counters()
+        self.__reset_counters()
         run = run_of(estimator)
 
         def continue_counting() -> None:
@@ -68,7 +68,7 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
     def train_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         seconds = int(time.time() - self.train_start)
         head = f"Train finished using total {seconds}s with {self.current_epoch} epochs. "
-        self._log(estimator, head)
+        self.__log(estimator, head)
 
     def epoch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self.epoch_start = time.time()
@@ -84,9 +84,9 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
         estimator.logger.info("Validation Begin")
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        values = self._values()  # first, so that the time includes the work still queued
+        values = self.__values()  # first, so that the time includes the work still queued
         seconds = time.time() - self.epoch_start
-        self._log(estimator, f"[Epoch {self.current_epoch}] Finished in {seconds:.3f}s, ", values)
+        self.__log(estimator, f"[Epoch {self.current_epoch}] Finished in {seconds:.3f}s, ", values)
         self.current_epoch += 1
         self.batch_index = 0
 
@@ -97,7 +97,7 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         if isinstance(self.log_interval, int):
             self.processed_samples += _samples(estimator, kwargs["batch"])
-            values = self._values() if self.batch_index % self.log_interval == 0 else None
+            values = self.__values() if self.batch_index % self.log_interval == 0 else None
             self.log_interval_time += time.time() - self.batch_start
             if values is not None:
                 head = (
@@ -105,7 +105,7 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
                     f"[Samples {self.processed_samples}] "
                     f"time/interval: {self.log_interval_time:.3f}s "
                 )
-                self._log(estimator, head, values)
+                self.__log(estimator, head, values)
                 self.log_interval_time = 0.0
         self.batch_index += 1
 
@@ -115,19 +115,19 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.processed_samples = state["processed_samples"]
 
-    def _reset_counters(self) -> None:
+    def __reset_counters(self) -> None:
         self.current_epoch = 0
         self.batch_index = 0
         self.processed_samples = 0
         self.log_interval_time = 0.0
 
-    def _values(self) -> str:
+    def __values(self) -> str:
         pairs = (pair for metric in self.metrics for pair in metric.get_name_value())
         values = ((name, plain(value)) for name, value in pairs)
         return ", ".join(f"{name}: {x:.4f}" for name, x in values if isinstance(x, numbers.Real))
 
-    def _log(self, estimator: Estimator, head: str, values: str | None = None) -> None:
-        estimator.logger.info((head + (self._values() if values is None else values)).rstrip(", "))
+    def __log(self, estimator: Estimator, head: str, values: str | None = None) -> None:
+        estimator.logger.info((head + (self.__values() if values is None else values)).rstrip(", "))
 
 
 def _samples(estimator: Estimator, batch: Any) -> int:

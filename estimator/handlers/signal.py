@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from .._state import run_of
+from .._state import Ending, FetchAbandoned, RunState, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ class SignalHandler(TrainBegin, BatchEnd, EpochEnd):
         given = [signals] if isinstance(signals, (int, str)) else signals
         self.signals = [_name_of(each) for each in given]
         self._received: str | None = None
+        self._run = RunState()
         self._previous: dict[signal.Signals, Any] = {}
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
@@ -35,7 +36,7 @@ class SignalHandler(TrainBegin, BatchEnd, EpochEnd):
                 "SignalHandler has no effect outside the main thread. Call fit there.", stacklevel=2
             )
             return
-        run = run_of(estimator)
+        run = self._run = run_of(estimator)
         run.unscheduled_saves = True
         run.cleanup.callback(self._put_back)
         for name in self.signals:
@@ -51,6 +52,9 @@ class SignalHandler(TrainBegin, BatchEnd, EpochEnd):
     def _receive(self, number: int, frame: Any) -> None:
         self._received = signal.Signals(number).name
         self._put_back()
+        if self._run.fetching:
+            self._run.request_stop(f"received {self._received}", Ending.PAUSE)
+            raise FetchAbandoned
 
     def _put_back(self) -> None:
         while self._previous:

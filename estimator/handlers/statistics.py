@@ -45,7 +45,7 @@ class StatisticsHandler(BatchEnd, EpochEnd):
         self.pattern, self.weights, self.gradients = pattern, weights, gradients
         self.batch_period, self.priority = check_period("batch_period", batch_period), priority
 
-    def _attach(self, estimator: Estimator) -> None:
+    def _join_run(self, estimator: Estimator) -> None:
         self._parameters = _trainer.matching(estimator.net, self.pattern)
 
     def _recorded_names(self, estimator: Estimator) -> dict[str, None]:

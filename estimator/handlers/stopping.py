@@ -43,24 +43,24 @@ class StoppingHandler(TrainBegin, BatchEnd, EpochEnd):
         self.current_batch = 0
         self.current_epoch = 0
         self.stop_training = False
-        self._take_limits(estimator)
+        self.__take_limits(estimator)
         run = run_of(estimator)
         # Again once every handler has begun, for a later one may resume from a checkpoint.
-        run.at("started", lambda: self._take_limits(estimator) if run.resumed else None)
+        run.at("started", lambda: self.__take_limits(estimator) if run.resumed else None)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> bool:
         self.current_batch += 1
         if self.max_batch and self.current_batch >= self.max_batch:
-            self._stop(estimator, "batches")
+            self.__stop(estimator, "batches")
         return self.stop_training
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> bool:
         self.current_epoch += 1
         if self.max_epoch and self.current_epoch >= self.max_epoch:
-            self._stop(estimator, "epochs")
+            self.__stop(estimator, "epochs")
         return self.stop_training
 
-    def _take_limits(self, estimator: Estimator) -> None:
+    def __take_limits(self, estimator: Estimator) -> None:
         run = run_of(estimator)
         for name, unit, done in (
             ("max_epoch", "epochs", run.position.epoch),
@@ -71,10 +71,10 @@ class StoppingHandler(TrainBegin, BatchEnd, EpochEnd):
             limits += [of_fit] if of_fit else []
             vars(self)[name] = min(limits, default=None)
             if vars(self)[name] == 0:
-                self._stop(estimator, unit)
+                run.request_stop(f"reached the limit of {done} {unit}", Ending.LIMIT)
 
-    def _stop(self, estimator: Estimator, unit: str) -> None:
+    def __stop(self, estimator: Estimator, unit: str) -> None:
         self.stop_training = True
         run = run_of(estimator)
         done = run.position.epoch if unit == "epochs" else run.position.batch
-        run.request_stop(f"reached the limit of {done} {unit}", Ending.LIMIT)
+        run.propose_stop(self, f"reached the limit of {done} {unit}", Ending.LIMIT)

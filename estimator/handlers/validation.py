@@ -26,8 +26,8 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd):
     "test accuracy" and so on, and the `val_data` of `fit` is still validated.
     """
 
-    _name = "validation"
-    _at_start = False
+    __name = "validation"
+    __at_start = False
     _needs_every_step = True
 
     def __init__(
@@ -56,68 +56,73 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd):
         self.event_handlers = event_handlers
         self.current_batch = 0
         self.current_epoch = 0
-        self._name, self._at_start = name, at_start
+        self.__name, self.__at_start = name, at_start
 
     @property
     def _is_main(self) -> bool:
-        return self._name == "validation"
+        return self.__name == "validation"
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         run = run_of(estimator)
-        if self.eval_fn in (None, estimator.evaluate):
+        evaluate = self.eval_fn or estimator.evaluate
+        if getattr(evaluate, "__module__", "").startswith(f"{__name__.split('.')[0]}."):
             check_data(self.val_data, "val_data")
             check_handlers(self.event_handlers)
-            run.history._declare(f"{self._name} loss")
+            run.history._declare(f"{self.__name} loss")
         self.current_batch = 0
         self.current_epoch = 0
-        run.at("started", lambda: self._start(estimator))
+        run.at("started", lambda: self.__start(estimator))
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self.current_batch += 1
         if self.batch_period and self.current_batch % self.batch_period == 0:
-            self._validate(estimator)
+            self.__validate(estimator)
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self.current_epoch += 1
         if self.epoch_period and self.current_epoch % self.epoch_period == 0:
-            self._validate(estimator)
+            self.__validate(estimator)
 
-    def _start(self, estimator: Estimator) -> None:
+    def __start(self, estimator: Estimator) -> None:
         run = run_of(estimator)
         if run.resumed:
             self.current_epoch, self.current_batch = run.position.epoch, run.position.batch
-        elif self._at_start:
+        elif self.__at_start:
             run.crew.share_weights(estimator, self.val_data)
-            self._validate(estimator)
+            self.__validate(estimator)
+
+    @property
+    def _validates_on_schedule(self) -> bool:
+        return self._is_main and bool(self.epoch_period or self.batch_period)
 
     def _duty(self) -> tuple[str, list[Any]]:
-        return "validation", [self.epoch_period, self.batch_period, self._at_start]
+        return "validation", [self.epoch_period, self.batch_period, self.__at_start]
 
     def _recorded_names(self, estimator: Estimator) -> dict[str, Any]:
-        return {} if self._is_main else tracker_for(estimator, self._name).names()
+        return {} if self._is_main else tracker_for(estimator, self.__name).names()
 
-    def _validate(self, estimator: Estimator) -> None:
+    def __validate(self, estimator: Estimator) -> None:
         run, evaluate = run_of(estimator), self.eval_fn or estimator.evaluate
         offered = {"batch_axis": estimator.batch_axis, "event_handlers": self.event_handlers}
         evaluations = run.evaluations
         crew = run.crew.sharing("validation")
-        with self._own_metrics(estimator), run.evaluated_by(crew), run.evaluated_weights():
+        with self.__own_metrics(estimator), run.evaluated_by(crew), run.evaluated_weights():
             evaluate(val_data=self.val_data, **accepted_by(evaluate, offered))
             if run.active and run.evaluations == evaluations:  # it updated the metrics itself
-                tracker = tracker_for(estimator, self._name)
+                tracker = tracker_for(estimator, self.__name)
                 crew.merge(tracker.metrics)
                 run.record(tracker.values())
 
     @contextmanager
-    def _own_metrics(self, estimator: Estimator) -> Iterator[None]:
+    def __own_metrics(self, estimator: Estimator) -> Iterator[None]:
         """A further set is measured on copies, so `val_metrics` keep the main set's values."""
         if self._is_main:
             yield
             return
         run, main = run_of(estimator), estimator.val_metrics
         estimator._val_metrics = copy.deepcopy(main)
-        name_for_role(estimator._val_metrics, self._name)
-        run.evaluation_name = self._name
+        name_for_role(estimator._val_metrics, self.__name)
+        run.evaluation_name = self.__name
         try:
             yield
         finally:

@@ -27,7 +27,7 @@ class WarmStartHandler(TrainBegin):
         self.source, self.skip, self.match, self.layout = source, skip, match, layout
         self.report: weights.Report | None = None
 
-    def _attach(self, estimator: Estimator) -> None:
+    def _join_run(self, estimator: Estimator) -> None:
         # Ahead of the other handlers' turn at that moment, such as a first validation.
         run_of(estimator).at("started", lambda: self._load(estimator))
 

@@ -49,7 +49,7 @@ class WeightAveragingHandler(AfterUpdate):
         self._count = 0
         self._averages: dict[str, list[Any]] = {}
 
-    def _attach(self, estimator: Estimator) -> None:
+    def _join_run(self, estimator: Estimator) -> None:
         run = run_of(estimator)
         self._count, self._averages = 0, {}
         self._parameters = _trainer.matching(estimator.net, "")

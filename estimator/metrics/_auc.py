@@ -9,7 +9,7 @@ import numpy as np
 
 from .._metrics import Kernel
 from ._base import Setting
-from ._plan import Plan, Shape, mismatch, one_per_label, scores
+from ._plan import Plan, Shape, check_single_label, mismatch, one_per_label, scores
 from ._pooled import Pooled
 
 
@@ -50,6 +50,7 @@ class AUC(Pooled):
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         if one_per_label(label, pred):
+            check_single_label(label, pred)
             plan = Plan(Kernel.HISTOGRAM, prod(pred))
         else:
             plan = scores(Kernel.HISTOGRAM, label, pred, self.axis)

@@ -11,7 +11,7 @@ from .._compat import mx_metric
 from .._metrics import Kernel, Rule
 from ._base import Compiled, Setting, Total, added, one_of, padded_sum
 from ._device import MAX_CLASSES, MAX_MATRIX_SIDE
-from ._plan import Plan, Shape, mismatch, one_per_label, scores
+from ._plan import Plan, Shape, check_single_label, mismatch, one_per_label, scores
 from ._pooled import Pooled
 
 
@@ -25,6 +25,7 @@ def _class_plan(
 ) -> Plan:
     if one_per_label(label, pred):
         if threshold is not None:
+            check_single_label(label, pred)
             return Plan(kernel, prod(pred), pred_rule=Rule.THRESHOLD, number=threshold, limit=2)
         most = MAX_MATRIX_SIDE if kernel == Kernel.CONFUSION else MAX_CLASSES
         return Plan(kernel, prod(pred), limit=num_classes or most)

@@ -83,3 +83,11 @@ def scores(kernel: Kernel, label: Shape, pred: Shape, axis: int | None) -> Plan:
 
 def one_per_label(label: Shape, pred: Shape) -> bool:
     return prod(label) == prod(pred)
+
+
+def check_single_label(label: Shape, pred: Shape) -> None:
+    if label == pred and len(pred) == 2 and pred[1] > 1:
+        raise ValueError(
+            f"Labels and predictions both have the shape {pred}, as one-hot or multi-label data "
+            "has. Give class indices as labels, or flatten both to pool all their columns."
+        )

@@ -33,7 +33,7 @@ def launch(engine, workers, *arguments, cwd=None, **extra):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
     with subprocess.Popen(command, env=environment(**extra), text=True, cwd=cwd, **options) as job:
         try:
-            output = job.communicate(timeout=150)[0]
+            output = job.communicate(timeout=120)[0]
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGKILL)

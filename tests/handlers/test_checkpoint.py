@@ -176,6 +176,9 @@ def test_the_best_k_are_kept_across_a_resume(tmp_path):
         est.fit(loader(), loader(), epochs, saver)
     assert saver.best_checkpoints == {"model-epoch1batch7": 1, "model-epoch3batch15": 2}
     assert checkpoint_names(tmp_path) == [*saver.best_checkpoints, "model-epoch5batch23"]
+    other = build(settings={"learning_rate": 7})
+    assert other.load_checkpoint(tmp_path, "best", optimizer=False) == "model-epoch1batch7"
+    assert other.trainer.learning_rate == 7
 
 
 def test_it_saves_every_so_many_minutes(tmp_path, monkeypatch):

@@ -192,3 +192,8 @@ def test_mxnets_amp_drives_the_scaling():
         print(losses[-1] < losses[0], est.trainer._scale)
     """
     assert output_of(code=code).split() == ["True", str(2.0**-16)]
+
+
+def test_an_optimizer_whose_devices_would_drift_apart_is_refused():
+    with pytest.raises(ValueError, match="Nadam the devices would drift"):
+        trained(loader(), {"clip_norm": 1}, optimizer="nadam", contexts=2)

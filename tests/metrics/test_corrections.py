@@ -139,3 +139,11 @@ def test_batches_of_unequal_size(route, average, expected):
 def test_a_bad_setting_is_refused(make):
     with pytest.raises(ValueError, match="but must be"):
         make()
+
+
+@pytest.mark.parametrize(
+    "metric", [metrics.AUC, lambda: metrics.Recall(average="macro", threshold=0.5)]
+)
+def test_one_hot_labels_are_not_silently_pooled(route, metric):
+    with pytest.raises(ValueError, match="one-hot or multi-label"):
+        route.feed(metric(), np.eye(2), np.eye(2))
