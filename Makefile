@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := setup.py pyproject.toml $(wildcard estimator/*.pyx estimator/*.pxi estimator/*.h)
 
-.PHONY: demo test lint bench sanitize kills install-check dist clean
+.PHONY: demo test lint bench sanitize kills test-horovod matrix install-check dist wheels clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -23,6 +23,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/metrics.py --chart docs/metrics.png $(ARGS)
 	$(BIN)/python benchmarks/fit.py $(ARGS)
 	$(BIN)/python benchmarks/checkpoint.py $(ARGS)
+	$(BIN)/python examples/launch_local.py 2 benchmarks/workers.py dist_sync
 
 # The kernels' tests, on a copy of the package built with AddressSanitizer and UBSan.
 sanitize: $(VENV)/.dev
@@ -37,6 +38,29 @@ sanitize: $(VENV)/.dev
 
 kills: $(VENV)/.dev
 	KILLS=200 $(BIN)/python -m pytest -q -s --timeout 0 tests/checkpoints/test_kills.py -k random
+
+# Horovod needs CMake and a C++ compiler, and takes minutes to build. It gets its own environment.
+test-horovod: .venv-horovod/.built
+	ENGINE=horovod .venv-horovod/bin/python -m pytest -q tests/distributed $(ARGS)
+
+.venv-horovod/.horovod:
+	$(PYTHON) -m venv .venv-horovod
+	.venv-horovod/bin/python -m pip install -q mxnet==1.9.1 numpy==1.23.5 "setuptools<70" wheel packaging
+	HOROVOD_WITH_MXNET=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 HOROVOD_WITHOUT_PYTORCH=1 \
+	  HOROVOD_WITHOUT_TENSORFLOW=1 \
+	  .venv-horovod/bin/python -m pip install -q --no-build-isolation horovod==0.28.1
+	touch $@
+
+.venv-horovod/.built: .venv-horovod/.horovod $(SOURCES)
+	.venv-horovod/bin/python -m pip install -q -e ".[cpu]" pytest pytest-timeout pytest-xdist hypothesis scikit-learn
+	touch $@
+
+matrix: dist
+	tests/matrix.sh
+
+wheels: $(VENV)/.dev
+	$(BIN)/python -m pip install -q cibuildwheel
+	$(BIN)/python -m cibuildwheel --platform linux
 
 dist: $(VENV)/.dev
 	rm -rf dist && $(BIN)/python -m build

@@ -112,7 +112,7 @@ def check_context(context: Any) -> list[Any]:
             )
         return gpus[:1] or [mx.cpu()]
     contexts = list(context) if isinstance(context, (list, tuple)) else [context]
-    if not all(isinstance(each, mx.Context) for each in contexts):
+    if not all(isinstance(each, type(mx.cpu())) for each in contexts):
         raise ValueError(
             f"context must be a Context or a list of Context, but got {context!r}. "
             "Pass mx.cpu(), say, or [mx.gpu(0), mx.gpu(1)]."

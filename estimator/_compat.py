@@ -43,11 +43,28 @@ def _import_mxnet() -> ModuleType:
 
 
 mx: Any = _import_mxnet()
-mx_metric: Any = mx.metric
+IS_MXNET_2 = not hasattr(mx, "metric")
+mx_metric: Any = mx.gluon.metric if IS_MXNET_2 else mx.metric
 NDArray: Any = mx.nd.NDArray
 
 # Held from before `install()`, only to recognise handlers that were built on MXNet's classes.
 _stock_handlers = importlib.import_module("mxnet.gluon.contrib.estimator.event_handler")
+
+
+def namesake(name: str) -> Any:
+    """MXNet's metric class of this name, to subclass. MXNet 2 has redefined all but three."""
+    if not IS_MXNET_2 or name in ("Accuracy", "TopKAccuracy", "Loss"):
+        return getattr(mx_metric, name)
+
+    def refuse(self: Any, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"{name} is compiled for MXNet 1 only. Use gluon.metric's.")
+
+    members = {"__init__": refuse, "sum_metric": None, "global_sum_metric": None}
+    return type(name, (mx_metric.EvalMetric,), members)
+
+
+def contexts_of(trainer: Any) -> list[Any]:
+    return trainer._devices if IS_MXNET_2 else trainer._contexts
 
 
 def is_a(handler: object, kind: type) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _files, _params_file
-from ._compat import NDArray, mx
+from ._compat import IS_MXNET_2, NDArray, mx
 
 
 def export(net: Any, path: str, epoch: int, example: Any, context: Any) -> tuple[str, str]:
@@ -15,6 +15,8 @@ def export(net: Any, path: str, epoch: int, example: Any, context: Any) -> tuple
             f"Only a HybridBlock has a graph to export, and the net is a {type(net).__name__}. "
             "Build it from hybrid blocks, such as nn.HybridSequential."
         )
+    if IS_MXNET_2:
+        raise NotImplementedError("export is for MXNet 1. Call the net's own export method.")
     graph = net._cached_graph[1] if net._cached_graph else _traced(net, example, context)
     kinds = dict.fromkeys(graph.list_arguments(), "arg")
     kinds.update(dict.fromkeys(graph.list_auxiliary_states(), "aux"))
@@ -24,8 +26,7 @@ def export(net: Any, path: str, epoch: int, example: Any, context: Any) -> tuple
     Path(names[0]).parent.mkdir(parents=True, exist_ok=True)
     with _files.replacing(names[0]) as graph_file, _files.replacing(names[1]) as weights_file:
         graph_file.write_text(graph.tojson())
-        (mx.npx.save if mx.is_np_array() else mx.nd.save)(str(weights_file), weights)
-        _params_file.check_whole(weights_file)
+        _params_file.save(weights_file, weights)
     return names
 
 

@@ -14,14 +14,18 @@ from ._state import RunState, run_of
 from ._tracking import has_data, read, tracker_for
 from .history import no_such_name, plain
 
-_LOWER_IS_BETTER = (
-    *(mx_metric.Loss, mx_metric.MAE, mx_metric.MSE, mx_metric.RMSE, mx_metric.Perplexity),
-    *(mx_metric.CrossEntropy, mx_metric.NegativeLogLikelihood, compiled.MeanPairwiseDistance),
+
+def _kinds(names: str) -> tuple[type, ...]:
+    modules = (mx_metric, compiled)
+    return tuple(getattr(m, name) for name in names.split() for m in modules if hasattr(m, name))
+
+
+_LOWER_IS_BETTER = _kinds(
+    "Loss MAE MSE RMSE Perplexity CrossEntropy NegativeLogLikelihood MeanPairwiseDistance"
 )
-_HIGHER_IS_BETTER = (
-    *(mx_metric.Accuracy, mx_metric.TopKAccuracy, mx_metric.F1, mx_metric.MCC, mx_metric.PCC),
-    *(mx_metric.PearsonCorrelation, compiled.BinaryAccuracy, compiled.Precision, compiled.Recall),
-    *(compiled.Fbeta, compiled.AUC, compiled.R2, compiled.MeanCosineSimilarity),
+_HIGHER_IS_BETTER = _kinds(
+    "Accuracy TopKAccuracy BinaryAccuracy F1 Fbeta MCC PCC Precision Recall AUC R2 "
+    "PearsonCorrelation MeanCosineSimilarity"
 )
 
 

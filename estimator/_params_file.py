@@ -8,15 +8,19 @@ from __future__ import annotations
 import math
 import os
 import struct
+import zipfile
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ._compat import mx
+from ._compat import IS_MXNET_2, mx
 
 _LIST_MAGIC = 0x112
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
-_DTYPES = {flag: np.dtype(kind) for flag, kind in mx.nd.ndarray._DTYPE_MX_TO_NP.items() if kind}
+_DTYPES = {
+    **dict(enumerate(map(np.dtype, ("f4", "f8", "f2", "u1", "i4", "i1", "i8", "?")))),
+    12: np.dtype([("bfloat16", np.uint16)]),
+}
 _INDEX_ARRAYS = {0: 0, 1: 1, 2: 2}  # by storage type: dense, row-sparse, CSR
 _MAX_DIMENSIONS = 32
 
@@ -64,7 +68,7 @@ class _Reader:
         shape = self.shape() if magic in (_V1, _V2, _V3) else self.shape(magic, "I")
         if not shape and magic != _V3:
             raise ValueError("it holds an array without a shape")
-        if self.number("i") not in mx.Context.devtype2str or not 0 <= self.number("i") < 1024:
+        if self.number("i") not in mx.cpu().devtype2str or not 0 <= self.number("i") < 1024:
             raise ValueError("it names an unknown device")
         dtype = self.dtype()
         index_arrays = [(self.dtype(), self.shape()) for _ in range(indices)]
@@ -84,6 +88,8 @@ def _known(table: dict[int, Any], code: int, what: str) -> Any:
 def contents(path: str | os.PathLike[str]) -> dict[str, Entry]:
     """Each array by name, or by position if unnamed. A `ValueError` says what is wrong."""
     with open(path, "rb") as file:
+        if file.peek(2).startswith(b"PK"):  # MXNet 2 writes numpy's format under this suffix
+            return npz_contents(path)
         reader = _Reader(file)
         if reader.number("Q") != _LIST_MAGIC:
             raise ValueError("it is not in MXNet's format")
@@ -95,6 +101,34 @@ def contents(path: str | os.PathLike[str]) -> dict[str, Entry]:
     return dict(zip(names or map(str, range(len(entries))), entries))
 
 
+def npz_contents(path: str | os.PathLike[str]) -> dict[str, Entry]:
+    npy, entries = np.lib.format, {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for member in (name for name in archive.namelist() if name.endswith(".npy")):
+                with archive.open(member) as file:
+                    old = npy.read_magic(file) == (1, 0)
+                    header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+                    shape, _, dtype = header(file)
+                entries[member.removesuffix(".npy")] = Entry(shape, dtype, None)
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"it is not a whole archive ({error})") from None
+    return entries
+
+
+def read_npz(path: str | os.PathLike[str], name: str) -> np.ndarray:
+    with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
+    if IS_MXNET_2:
+        mx.npx.savez(os.fspath(path), **arrays)
+    else:
+        (mx.npx.save if mx.is_np_array() else mx.nd.save)(os.fspath(path), arrays)
+    check_whole(path)
+
+
 def read(path: str | os.PathLike[str], entry: Entry) -> np.ndarray:
     assert entry.offset is not None
     values = np.fromfile(path, entry.dtype, math.prod(entry.shape), offset=entry.offset)
@@ -104,6 +138,9 @@ def read(path: str | os.PathLike[str], entry: Entry) -> np.ndarray:
 def load(path: str | os.PathLike[str], entries: dict[str, Entry]) -> dict[str, Any]:
     """The arrays on the CPU, whichever of MXNet's array modes wrote them."""
     if any(entry.offset is None for entry in entries.values()):
+        with open(path, "rb") as file:
+            if file.read(2) == b"PK":
+                return {name: as_mxnet(read_npz(path, name)) for name in entries}
         loaded = mx.nd.load(os.fspath(path))
         return loaded if isinstance(loaded, dict) else dict(zip(entries, loaded))
     return {name: as_mxnet(read(path, entry)) for name, entry in entries.items()}

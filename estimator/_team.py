@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from . import _exchange, _params_file, _trainer, _watchdog
-from ._compat import is_a, is_ours
+from ._compat import contexts_of, is_a, is_ours, mx
 from ._crew import IDLE, Crew
 from ._engines import Engine, engine_of
 from ._shards import length_along, zero
@@ -47,10 +47,10 @@ def crew_for(trainer: Any) -> Crew:
             stacklevel=3,
         )
         return Crew()
-    if engine.averages and len(trainer._contexts) > 1:
+    if engine.averages and len(contexts_of(trainer)) > 1:
         raise ValueError(
             "Horovod reduces the gradients of one context a process, and this net has "
-            f"{len(trainer._contexts)}. Launch one worker for each device."
+            f"{len(contexts_of(trainer))}. Launch one worker for each device."
         )
     return Team(engine, trainer) if engine.size > 1 else Crew()
 
@@ -226,6 +226,8 @@ class Team(Crew):
         if any(reply[1] is not None for reply in replies):
             self._has_failed = True
             self._reduce_until(max(reply[2] for reply in replies))
+            with suppress(mx.MXNetError):
+                mx.nd.waitall()  # at exit the engine would drop them, unsent
         return replies
 
     def _announce(self, error: BaseException) -> None:

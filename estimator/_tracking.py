@@ -31,7 +31,7 @@ def default_metrics(training_loss: Any, loss: Any) -> list[Any]:
     accuracy = suggested_metric(training_loss)
     if accuracy is not None:
         accuracy = suggested_metric(loss) or accuracy
-    mean_loss = compiled.Loss(loss.name.rstrip(string.digits))
+    mean_loss = compiled.Loss(getattr(loss, "name", type(loss).__name__).rstrip(string.digits))
     return [mean_loss] if accuracy is None else [accuracy, mean_loss]
 
 

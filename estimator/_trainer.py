@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ._compat import mx
+from ._compat import contexts_of, mx
 from ._engines import store_kind
 from ._shards import map_arrays, zero
 
@@ -42,7 +42,10 @@ def updaters(trainer: Any) -> list[Any]:
 
 def master_copies(trainer: Any, parameter: Any) -> list[Any]:
     """The float32 copies that `multi_precision` keeps of a float16 parameter."""
-    optimizer, index = trainer.optimizer, trainer._param2idx.get(parameter.name)
+    optimizer, index = (
+        trainer.optimizer,
+        trainer._param2idx.get(getattr(parameter, "_uuid", parameter.name)),
+    )
     if not (optimizer.multi_precision and np.dtype(parameter.dtype) == np.float16):
         return []
     last = isinstance(optimizer, (mx.optimizer.SGD, mx.optimizer.NAG, mx.optimizer.LARS))
@@ -71,7 +74,7 @@ def set_states(trainer: Any, states: dict[int, Any], counts: Iterable[dict[int, 
     merged: dict[int, int] = {}
     for index, count in (pair for device in counts for pair in device.items()):
         merged[index] = max(count, merged.get(index, 0))
-    devices = {0, *(context.device_id for context in trainer._contexts)}
+    devices = {0, *(context.device_id for context in contexts_of(trainer))}
     trainer.optimizer._all_index_update_counts = {device: dict(merged) for device in devices}
     trainer.optimizer._set_current_context(0)
     for updater in updaters(trainer):
@@ -97,7 +100,7 @@ def update_on_devices(trainer: Any, need: str) -> None:
     settings, started = trainer._kvstore_params, trainer._kv_initialized
     store = settings["kvstore"]
     kind = store_kind(trainer)
-    single = isinstance(store, str) and len(trainer._contexts) == 1 and "dist" not in kind
+    single = isinstance(store, str) and len(contexts_of(trainer)) == 1 and "dist" not in kind
     if not trainer._contains_sparse_weight and (
         store is None or single or (started and not trainer._update_on_kvstore)
     ):
@@ -114,7 +117,7 @@ def update_on_devices(trainer: Any, need: str) -> None:
             "gluon.Trainer with update_on_kvstore=False, a synchronous kvstore and dense weights."
         )
     uneven = isinstance(trainer.optimizer, (mx.optimizer.Nadam, mx.optimizer.SGLD))
-    if uneven and len(trainer._contexts) > 1 and settings["update_on_kvstore"] is None:
+    if uneven and len(contexts_of(trainer)) > 1 and settings["update_on_kvstore"] is None:
         raise ValueError(
             f"{need} needs each device to update its own weights, and with "
             f"{type(trainer.optimizer).__name__} the devices would drift apart. "

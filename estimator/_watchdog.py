@@ -46,9 +46,13 @@ def watching(rank: int, progress: Callable[[], int]) -> Iterator[None]:
                 )
                 os._exit(1)
 
-    if timeout > 0:
-        threading.Thread(target=watch, name="watchdog", daemon=True).start()
+    if timeout <= 0:
+        yield
+        return
+    watcher = threading.Thread(target=watch, name="watchdog", daemon=True)
+    watcher.start()
     try:
         yield
     finally:
         done.set()
+        watcher.join()  # it holds the kvstore, which must be freed for the process to exit

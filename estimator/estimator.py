@@ -57,6 +57,7 @@ class Estimator:
         val_net: The block for validation and prediction, if it is not `net`.
         val_loss: The loss for validation, if it is not `loss`.
         batch_processor: Has `fit_batch` and `evaluate_batch`; see `BatchProcessor`.
+        device: MXNet 2's name for `context`.
         seed: Seeds MXNet, numpy and Python now, and makes Dropout resume exactly.
         fast_paths: Whether to take the shortcuts that speed a run up and change no result.
             The default is yes, unless the environment has ESTIMATOR_FAST_PATHS=0.
@@ -83,6 +84,7 @@ class Estimator:
         val_loss: Any = None,
         batch_processor: Any = None,
         *,
+        device: Any = None,
         seed: int | None = None,
         fast_paths: bool | None = None,
     ) -> None:
@@ -100,7 +102,9 @@ class Estimator:
         self._add_validation_metrics()
         self.logger = logging.Logger("Estimator", logging.INFO)
         self.logger.addHandler(logging.StreamHandler(sys.stdout))
-        self.context = self._check_context(context)
+        if context and device:
+            raise ValueError("context and device are two names for one argument. Give one of them.")
+        self.context = self.device = self._check_context(context or device)
         if fast_paths is None:
             fast_paths = os.environ.get("ESTIMATOR_FAST_PATHS") != "0"
         self.fast_paths = fast_paths

@@ -1,12 +1,13 @@
 import gc  # noqa: I001
+import random
 
 import estimator  # noqa: F401  (before mxnet, so that the tests run on any supported numpy)
 
 import mxnet as mx
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support import seed_all
 
 settings.register_profile(
     "seeded",
@@ -25,7 +26,8 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    seed_all(0)
+    for seed in (random.seed, np.random.seed, mx.random.seed):
+        seed(0)
 
 
 @pytest.fixture

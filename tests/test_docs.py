@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from estimator import handlers
+
 from support import ROOT, output_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,3 +25,13 @@ def test_the_examples_run(page, tmp_path):
 def test_the_links_lead_to_files(page):
     targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_table_of_handlers_is_whole_and_each_example_runs(tmp_path):
+    page = ROOT / "docs/handlers.md"
+    table = page.read_text().split("## All handlers")[1].split("##")[0]
+    calls = re.findall(r"^\| `(\w+\(.*?)` \|", table, re.MULTILINE)
+    assert sorted(call.split("(")[0] for call in calls) == handlers.__all__
+    runs = [f"est.fit(train, val, 2, [saver, {call}])" for call in calls]
+    (tmp_path / "page.py").write_text("\n".join([examples(page)[0], *runs]))
+    assert output_of("page.py", cwd=tmp_path).count("Train finished") == len(calls)

@@ -130,7 +130,7 @@ def test_early_stopping_pickles_and_works_without_an_estimator():
 
 
 def test_a_handlers_own_evaluation_is_not_recorded_as_validation():
-    extra = call("epoch_end", lambda est: est.evaluate(loader(*arrays(8, 4))))
+    extra = call("epoch_end", lambda est: not est.evaluate(loader(*arrays(8, 4))))
     assert build().fit(loader(), loader(), 2, extra)["validation loss"].epochs == [0, 1]
 
 

@@ -170,8 +170,8 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
         ]
         if improved and value is not None:
             lines.append(
-                f"{self._value_monitor.name} improved from {self.best:0.5f} to {value:0.5f}, updating "
-                f"best model at {self.model_dir} with prefix: {self.model_prefix}-best"
+                f"{self._value_monitor.name} improved from {self.best:0.5f} to {value:0.5f}, "
+                f"updating best model at {self.model_dir} with prefix: {self.model_prefix}-best"
             )
             self.best = value
         elif self.save_best and value is not None:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from .._compat import NDArray, mx, mx_metric
+from .._compat import IS_MXNET_2, NDArray, mx, mx_metric
 from .._metrics import Accumulator, Fault, bind, force_device_route, set_array_type
 from ._arrays import as_array, as_list
 from ._device import DeviceSums, Partial, reduces_on_device
@@ -56,6 +56,8 @@ class Total(_Attribute):
         try:
             return vars(metric)[self.name]
         except KeyError:
+            if IS_MXNET_2 and self.name.startswith("global_"):  # it keeps no such counts
+                return 0
             raise AttributeError(self.name) from None
 
 
@@ -181,12 +183,13 @@ class Compiled(mx_metric.EvalMetric):
     def _add(self, total: float, count: float) -> None:
         state = self.__dict__
         state["sum_metric"] += total
-        state["global_sum_metric"] += total
+        state["global_sum_metric"] = state.get("global_sum_metric", 0) + total
         state["num_inst"] += int(count)
-        state["global_num_inst"] += int(count)
+        state["global_num_inst"] = state.get("global_num_inst", 0) + int(count)
 
     def _configure(self, **settings: Any) -> None:
         """Take settings that MXNet lacks. `get_config` lists only those off their default."""
+        self._kwargs.pop("has_global_stats", None)  # MXNet 2 takes it for a setting
         for name, value in settings.items():
             setattr(self, name, value)
             if value != getattr(type(self), name).default:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .._compat import mx_metric
+from .._compat import namesake
 from .._metrics import Kernel
 from ._base import Compiled, Setting, Total, added
 from ._plan import Plan, Shape, scores
@@ -66,7 +66,7 @@ class _Binary(Compiled):
             self.__dict__[scope + "sum_metric"] = self._score(*map(float, counts)) * sum(counts)
 
 
-class F1(_Binary, mx_metric.F1):
+class F1(_Binary, namesake("F1")):  # type: ignore[misc]
     """The F1 score of class 1. `average="macro"` is a mean over batches; "micro" pools samples."""
 
     average = Setting("macro")
@@ -95,7 +95,7 @@ class F1(_Binary, mx_metric.F1):
         return 2 * tp / np.maximum(2 * tp + fp + fn, 1)
 
 
-class MCC(_Binary, mx_metric.MCC):
+class MCC(_Binary, namesake("MCC")):  # type: ignore[misc]
     """Matthews correlation. `average="macro"` is a mean over batches; "micro" pools samples."""
 
     _average = Setting("macro")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._compat import mx_metric
+from .._compat import namesake
 from .._metrics import Kernel, Rule
 from ._base import Compiled, Setting, Total, added, one_of, padded_sum
 from ._device import MAX_CLASSES, MAX_MATRIX_SIDE
@@ -217,15 +217,15 @@ class ConfusionMatrix(Pooled):
         return padded_sum(_matrix(sums), np.zeros((self.num_classes or 0,) * 2)).astype(np.int64)
 
 
-class PCC(Compiled, mx_metric.PCC):
+class PCC(Compiled, namesake("PCC")):  # type: ignore[misc]
     """Matthews correlation for any number of classes, pooled over all samples."""
 
     axis = Setting(1)
     k = Total()
     lcm = Total()
     gcm = Total()
-    sum_metric = mx_metric.PCC.sum_metric  # derived from the matrices, and not stored
-    global_sum_metric = mx_metric.PCC.global_sum_metric
+    sum_metric = namesake("PCC").sum_metric  # derived from the matrices, and not stored
+    global_sum_metric = namesake("PCC").global_sum_metric
     _state = ("num_inst", "global_num_inst", "k", "lcm", "gcm")
 
     def __init__(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._compat import mx_metric
+from .._compat import mx_metric, namesake
 from .._metrics import Kernel
 from ._base import Compiled, Setting
 from ._plan import Plan, Shape, scores
@@ -49,7 +49,7 @@ class _Entropy(_LogLoss):
         return super()._plan(label, pred)._replace(number=self.eps)
 
 
-class CrossEntropy(_Entropy, mx_metric.CrossEntropy):
+class CrossEntropy(_Entropy, namesake("CrossEntropy")):  # type: ignore[misc]
     """The mean of -log(p + eps), where p is the probability given to the label."""
 
     def __init__(
@@ -67,7 +67,7 @@ class CrossEntropy(_Entropy, mx_metric.CrossEntropy):
         self._configure(from_logits=from_logits, axis=axis, ignore_label=ignore_label)
 
 
-class NegativeLogLikelihood(_Entropy, mx_metric.NegativeLogLikelihood):
+class NegativeLogLikelihood(_Entropy, namesake("NegativeLogLikelihood")):  # type: ignore[misc]
     """`CrossEntropy` under its other name."""
 
     def __init__(
@@ -85,7 +85,7 @@ class NegativeLogLikelihood(_Entropy, mx_metric.NegativeLogLikelihood):
         self._configure(from_logits=from_logits, axis=axis, ignore_label=ignore_label)
 
 
-class Perplexity(_LogLoss, mx_metric.Perplexity):
+class Perplexity(_LogLoss, namesake("Perplexity")):  # type: ignore[misc]
     """The exponential of the cross-entropy, over the labels other than `ignore_label`."""
 
     def __init__(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from .._compat import mx_metric
+from .._compat import mx_metric, namesake
 from ._accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
 from ._auc import AUC
 from ._binary import F1, MCC
@@ -82,7 +82,7 @@ _NEW = (
     *(BinaryAccuracy, Precision, Recall, Fbeta, ConfusionMatrix, AUC, R2),
     *(MeanCosineSimilarity, MeanPairwiseDistance),
 )
-_FOR_STOCK_TYPE = {getattr(mx_metric, cls.__name__): cls for cls in _ALSO_IN_MXNET}
+_FOR_STOCK_TYPE = {namesake(cls.__name__): cls for cls in _ALSO_IN_MXNET}
 _NEW_BY_NAME = {name: cls for cls in _NEW for name in (cls.__name__.lower(), cls().name)}
 
 

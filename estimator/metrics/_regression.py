@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .._compat import mx_metric
+from .._compat import namesake
 from .._metrics import Kernel
 from ._base import Compiled, Setting, Total, added, one_of
 from ._moments import merged_moments, merged_spread
@@ -50,7 +50,7 @@ class _Error(Compiled):
             self._add(roots if self._rooted else means, pairs)
 
 
-class MAE(_Error, mx_metric.MAE):
+class MAE(_Error, namesake("MAE")):  # type: ignore[misc]
     """Mean absolute error. `average="macro"` is a mean over batches; "micro" pools samples."""
 
     _power = 1
@@ -67,7 +67,7 @@ class MAE(_Error, mx_metric.MAE):
         self._take_average(average)
 
 
-class MSE(_Error, mx_metric.MSE):
+class MSE(_Error, namesake("MSE")):  # type: ignore[misc]
     """Mean squared error. `average="macro"` is a mean over batches; "micro" pools samples."""
 
     def __init__(
@@ -82,7 +82,7 @@ class MSE(_Error, mx_metric.MSE):
         self._take_average(average)
 
 
-class RMSE(_Error, mx_metric.RMSE):
+class RMSE(_Error, namesake("RMSE")):  # type: ignore[misc]
     """Root mean squared error. `average="macro"` is a mean over batches; "micro" pools samples."""
 
     _rooted = True
@@ -108,7 +108,7 @@ class RMSE(_Error, mx_metric.RMSE):
         return name, math.sqrt(mean) if self.average == "micro" else mean
 
 
-class PearsonCorrelation(Compiled, mx_metric.PearsonCorrelation):
+class PearsonCorrelation(Compiled, namesake("PearsonCorrelation")):  # type: ignore[misc]
     """Linear correlation. `average="macro"` is a mean over batches; "micro" pools samples."""
 
     average = Setting("macro")

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _params_file
-from .._compat import mx
 from .._extras import require
 
 Arrays = dict[str, np.ndarray]
@@ -60,28 +59,15 @@ def _list_params(path: Path) -> Iterator[Listing]:
 
 
 def _write_params(path: Path, arrays: Arrays) -> None:
-    values = {name: _params_file.as_mxnet(array) for name, array in arrays.items()}
-    (mx.npx.save if mx.is_np_array() else mx.nd.save)(str(path), values)
-    _params_file.check_whole(path)
+    _params_file.save(path, {name: _params_file.as_mxnet(array) for name, array in arrays.items()})
 
 
 @contextmanager
 def _list_npz(path: Path) -> Iterator[Listing]:
-    npy = np.lib.format
-    with zipfile.ZipFile(path) as archive:
-
-        def read(member: str) -> np.ndarray:
-            with archive.open(member) as file:
-                return npy.read_array(file, allow_pickle=False)
-
-        listing = {}
-        for member in (name for name in archive.namelist() if name.endswith(".npy")):
-            with archive.open(member) as file:
-                old = npy.read_magic(file) == (1, 0)
-                header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-                shape, _, dtype = header(file)
-            listing[member[:-4]] = _stored(path, shape, dtype, partial(read, member))
-        yield listing
+    yield {
+        name: _stored(path, entry.shape, entry.dtype, partial(_params_file.read_npz, path, name))
+        for name, entry in _params_file.npz_contents(path).items()
+    }
 
 
 def _write_npz(path: Path, arrays: Arrays) -> None:

@@ -57,7 +57,7 @@ def by_name(net: Any, stored: list[str], tensorflow: bool) -> dict[str, str]:
         ours = _without_counters(parameter.name for parameter in own)
         return {own[p]: in_file[ours[p.name]] for p in own if ours[p.name] in in_file}
     aliases = {parameter.name: parameter for parameter in own}
-    aliases.update({p.name.removeprefix(net.prefix): p for p in own})
+    aliases.update({p.name.removeprefix(getattr(net, "prefix", "")): p for p in own})
     aliases.update(structural_names(net))
     pairs: dict[str, str] = {}
     for name in stored:
