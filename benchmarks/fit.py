@@ -1,5 +1,6 @@
 """Whole runs beside MXNet's estimator: time, peak memory, and that the weights are the same."""
 
+import contextlib
 import resource
 import subprocess
 import sys
@@ -177,7 +178,10 @@ def main():
     options = parser.parse_args()
     context, targets = common.context_of(options), common.Targets()
     if options.peak:
-        Job(PACKAGES[options.peak[0]], options.models[0], context).fit(int(options.peak[1]))
+        job = Job(PACKAGES[options.peak[0]], options.models[0], context)
+        with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as reset:
+            reset.write("5")  # forget the peak of making the data
+        job.fit(int(options.peak[1]))
         print(peak_megabytes())
         return
     common.describe_machine(context)

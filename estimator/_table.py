@@ -10,6 +10,7 @@ import numbers
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,35 +70,46 @@ def _whole(cell: str, delimiter: str) -> int:
     return int(_value(cell, delimiter))
 
 
+def _rows(text: str, path: Path) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
+    """The delimiter, the header, and the numbered rows below it."""
+    for delimiter in ",;\t|":
+        lines = io.StringIO(text, newline="")
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+        with suppress(csv.Error):
+            for _, header in rows:
+                if {"epoch", "batch"} <= {cell.lower() for cell in header}:
+                    return delimiter, header, [x for x in rows if any(x[1]) and x[1] != header]
+    raise ValueError(f"{path} has no header with the columns epoch and batch, or is not a CSV.")
+
+
+def _is_note(cells: list[str]) -> bool:
+    """Whether this is a column of remarks that someone has added."""
+    return any(cells) and not any(re.search(r"\d|^'|^[-+]?(nan|inf)$", cell) for cell in cells)
+
+
 def read(path: Path) -> Columns:
-    text = _decoded(path.read_bytes())
-    start = re.search(r"""(?im)(?:^|(?<=\r))\W*?epoch[" ]*([,;\t|])[" ]*batch\b""", text)
-    if start is None:
-        raise ValueError(f"{path} has no header that begins with the columns epoch and batch.")
-    delimiter = start[1]
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-    header = next(row for _, row in rows if {"epoch", "batch"} <= {x.lower() for x in row})
-    first = [cell.lower() for cell in header].index("epoch")
-    names = [name.removeprefix("'") for name in header[first + 2 :]]
-    if len(set(filter(None, names))) < len(list(filter(None, names))):
+    delimiter, header, rows = _rows(_decoded(path.read_bytes()), path)
+    when = [[cell.lower() for cell in header].index(name) for name in ("epoch", "batch")]
+    names = {i: name.removeprefix("'") for i, name in enumerate(header) if name and i not in when}
+    notes = {i for i in names if _is_note([row[i] for _, row in rows if i < len(row)])}
+    columns: Columns = {
+        names[i]: {"values": [], "epochs": [], "batches": []} for i in names if i not in notes
+    }
+    if len(columns) < len(names) - len(notes):
         raise ValueError(f"{path} has two columns of one name. Rename one of them.")
-    columns: Columns = {name: {"values": [], "epochs": [], "batches": []} for name in names if name}
     for line, row in rows:
-        cells = [*row[first:], "", ""]
-        filled = [(index, cell) for index, cell in enumerate(cells[2:]) if cell]
-        if row == header or not any(row):
-            continue
         try:
-            epoch, batch = (_whole(cell, delimiter) for cell in cells[:2])
-            for index, cell in filled:
-                column = columns[names[index]]
-                column["values"].append(_value(cell, delimiter))
-                column["epochs"].append(epoch)
-                column["batches"].append(batch)
+            epoch, batch = (_whole(row[index], delimiter) for index in when)
+            for index, cell in enumerate(row):
+                if cell and index not in (*when, *notes):
+                    column = columns[names[index]]
+                    column["values"].append(_value(cell, delimiter))
+                    column["epochs"].append(epoch)
+                    column["batches"].append(batch)
         except (ValueError, LookupError):
             raise ValueError(
-                f"{path}, line {line}: {delimiter.join(row)!r} is not a whole epoch and batch "
-                "followed by a plain number or nothing under each name. Correct or remove it."
+                f"{path}, line {line}: {delimiter.join(row)!r} must have a whole epoch and batch, "
+                "and a plain number or nothing under each name. Correct or remove it."
             ) from None
     return columns

@@ -67,6 +67,7 @@ def test_spreadsheets_see_names_as_text(history, tmp_path):
     [
         "\ufeffepoch,batch,loss\r\n0,4,0.5\r\n\r\n1,8,0.25\r\n",
         "My run\n\nEpoch;Batch;loss;\n0;4;0,5;\n1;8;0,25;\n;;;\n",
+        "loss,batch,remark,epoch\n0.5,4,checked,0\n0.25,8,,1\n",
         "epoch\tbatch\tloss\n0.0\t4\t 5e-1\n1\t8\t0.25",
     ],
 )
