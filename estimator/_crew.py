@@ -42,6 +42,9 @@ class Crew:
     def agree(self, run: Any) -> None:
         """Make a stop on any worker a stop on all."""
 
+    def compare_weights(self) -> None:
+        """Warn if the workers' weights have drifted apart."""
+
     def agree_after_this_batch(self) -> None:
         """Ask for `leaves_epoch` to agree now, if it would not anyway."""
 

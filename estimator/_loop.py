@@ -223,6 +223,7 @@ def _end_epoch(estimator: Any, run: RunState, listeners: Listeners, exhausted: b
     position = run.position
     run.crew.merge([*run.tracker.metrics, *run.tracker.unlogged])
     run.reach("batches_done")
+    run.crew.compare_weights()
     run.record(run.tracker.values())
     complete = exhausted or position.batch_in_epoch == run.feed.epoch_length
     if complete or position.epoch_abandoned:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ._compat import mx
+from ._monitor import Monitor
+from ._state import run_of
 from ._trainer import master_copies, renew_kvstore, structural_names, write_weights
 
 
@@ -27,23 +29,37 @@ def put_weights(trainer: Any, weights: dict[Any, list[Any]], masters: bool = Tru
         renew_kvstore(trainer)
 
 
-class WeightSnapshot:
-    def __init__(self) -> None:
+class BestWeights:
+    """The weights that had the monitor's best value, taken when that value was measured."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor, self._value = monitor, monitor.worst
         self._weights: dict[str, list[Any]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._weights)
+    def follow(self, estimator: Any) -> None:
+        """A validation may fall between the moments at which the handler looks."""
+        run = run_of(estimator)
 
-    def take(self, net: Any) -> None:
-        parameters = structural_names(net).items()
-        self._weights = {name: host_copies(p) for name, p in parameters if p._data is not None}
+        def look() -> None:
+            series = run.history.get(self._monitor.name)
+            if series and series.batches[-1] == run.position.batch:
+                self.offer(estimator, series[-1])
+
+        run.at_every("evaluation_done", look)
+
+    def offer(self, estimator: Any, value: float) -> None:
+        if self._monitor.improves(value, self._value):
+            parameters = structural_names(estimator.net).items()
+            with run_of(estimator).evaluated_weights():
+                self._weights = {k: host_copies(p) for k, p in parameters if p._data is not None}
+            self._value = value
 
     def restore(self, estimator: Any) -> None:
         parameters = structural_names(estimator.net)
         put_weights(estimator.trainer, {parameters[k]: v for k, v in self._weights.items()})
 
-    def state_dict(self) -> dict[str, list[Any]]:
-        return self._weights
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self._value, "weights": self._weights}
 
-    def load_state_dict(self, state: dict[str, list[Any]]) -> None:
-        self._weights = state
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._value, self._weights = state["value"], state["weights"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import repeat, zip_longest
@@ -121,6 +122,18 @@ class Team(Crew):
             run.position.epoch_abandoned |= abandoned
             if theirs:
                 run.request_stop(*Stop(theirs[0], Ending(theirs[1])))
+
+    def compare_weights(self) -> None:
+        checksum = 0
+        for parameter in _trainer.trainable(self._trainer) if self._has_started else ():
+            checksum = zlib.crc32(parameter._data[0].asnumpy().tobytes(), checksum)
+        if len(set(self.gather(checksum))) > 1:
+            warnings.warn(
+                "The workers' weights differ. A handler has changed the weights or the optimizer "
+                "on some workers only, or by a value that is each worker's own.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def agree_after_this_batch(self) -> None:
         self._talk_now = True

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from . import constraints, handlers, metrics
+from . import _trainer, constraints, handlers, metrics
 from ._checks import check_handlers
 from ._compat import NDArray, mx, mx_metric
 from .estimator import Estimator
@@ -140,6 +140,9 @@ def describe(estimator: Estimator, event_handlers: Any = None) -> str:
     listed = check_handlers(event_handlers)
     describer = _Describer(estimator, listed)
     description = {"format": _FORMAT, "optimizer": describer.optimizer(estimator.trainer)}
+    names = _trainer.parameter_names(estimator).values()
+    everything = len(names) == len(set(estimator.net.collect_params().values()))
+    description["trained"] = None if everything else list(names)
     for role in ("train_metrics", "val_metrics"):
         members = enumerate(getattr(estimator, role))
         description[role] = [describer.metric(each, f"{role}[{i}]") for i, each in members]
@@ -245,7 +248,10 @@ def rebuild(
         with warnings.catch_warnings():  # a trainer can be made only once the net has its contexts
             warnings.filterwarnings("ignore", "No trainer specified")
             builder.estimator = Estimator(net, loss, *roles, **options)
-        builder.estimator.trainer = mx.gluon.Trainer(net.collect_params(), optimizer)
+        trained = net.collect_params()
+        if parts.get("trained") is not None:
+            trained = [_named(_trainer.structural_names(net), name) for name in parts["trained"]]
+        builder.estimator.trainer = mx.gluon.Trainer(trained, optimizer)
         return builder.estimator, [builder.handler(i) for i in range(len(parts["handlers"]))]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"It lacks {error}." if isinstance(error, KeyError) else error

@@ -97,3 +97,10 @@ def test_what_cannot_be_described_is_listed_and_can_be_supplied():
 def test_only_registered_classes_are_built_and_mistakes_are_named(old, new, message):
     with pytest.raises(ValueError, match=message):
         rebuild(describe(build(), Shrink(2)).replace(old, new), mlp(), LOSS)
+
+
+def test_a_trainer_of_some_parameters_is_rebuilt_for_those():
+    est = build()
+    est.trainer = gluon.Trainer(est.net[1].collect_params(), "sgd")
+    again, _ = rebuild(describe(est), mlp(), LOSS)
+    assert set(again.trainer._params) == set(again.net[1].collect_params().values())

@@ -128,8 +128,12 @@ def restore_rest(estimator: Any, state: dict[str, Any]) -> None:
         if "state" in saved and hasattr(metric, "load_state_dict"):
             metric.load_state_dict(saved["state"])
         vars(metric).update(saved["attributes"])
+    run = run_of(estimator)
+    if state["position"]["epoch_closed"] and run.stop is None and not run.crew.first:
+        for metric in (*estimator.train_metrics, *run.tracker.unlogged):
+            metric.reset()  # the first worker has everyone's counts, and they are merged again
     restore_handlers(estimator, state)
-    run_of(estimator).history._load(state["history"])
+    run.history._load(state["history"])
     _random.set_host_state(state["random"])
 
 

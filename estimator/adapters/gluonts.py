@@ -29,7 +29,7 @@ class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, Tr
     A hook that returns False stops the run.
     """
 
-    _runs_user_code = True
+    _runs_user_code = _needs_every_step = True
 
     def __init__(self, callbacks: Any, priority: float = -900) -> None:
         kind = require("gluonts.mx.trainer.callback", "CallbackHandler").Callback
@@ -63,7 +63,8 @@ class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, Tr
     def batch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         if not self._initialised:
             self._initialised = True
-            infer_shapes(estimator, kwargs["batch"])
+            if kwargs["batch"] is not None:
+                infer_shapes(estimator, kwargs["batch"])
             for hook in ("on_network_initializing_end", "on_train_epoch_start"):
                 self._call(estimator, hook, training_network=estimator.net)
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 class AfterUpdate(TrainBegin, BatchEnd):
     """With accumulation, most batches bring no update, and an epoch's last one follows them."""
 
+    _needs_every_step = True
     _updates_seen = 0
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:

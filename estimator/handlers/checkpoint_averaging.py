@@ -38,6 +38,11 @@ class CheckpointAveragingHandler(TrainEnd):
     def _join_run(self, estimator: Estimator) -> None:
         if self.checkpoints not in run_of(estimator).handlers:
             raise ValueError("Pass the CheckpointHandler to fit too, or it will save nothing.")
+        if run_of(estimator).weight_views:
+            raise ValueError(
+                "Checkpoints are ranked by the running average here, but hold the trained weights. "
+                "Use WeightAveragingHandler or CheckpointAveragingHandler, and not both."
+            )
 
     def train_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         run = run_of(estimator)

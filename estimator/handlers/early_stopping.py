@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._snapshot import WeightSnapshot
+from .._snapshot import BestWeights
 from .._state import Ending, run_of
 from ..events import EpochEnd, TrainBegin, TrainEnd
 from ._watching import Watching
@@ -24,7 +24,7 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
     __restore_best = False
     best: float
     current_epoch: int
-    __best_weights: WeightSnapshot
+    __best_weights: BestWeights
 
     def __init__(
         self,
@@ -54,15 +54,15 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
         run = run_of(estimator)
         run.at("started", lambda: setattr(self, "current_epoch", run.position.epoch))
         if self.__restore_best:
+            self.__best_weights.follow(estimator)
             run.at("finishing", lambda: self.__restore(estimator))
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> bool:
         value = self._value_monitor.fresh_value()
+        if value is not None and self.__restore_best:
+            self.__best_weights.offer(estimator, value)
         if value is not None and self.monitor_op(value - self.min_delta, self.best):
             self.best, self.wait = value, 0
-            if self.__restore_best:
-                with run_of(estimator).evaluated_weights():
-                    self.__best_weights.take(estimator.net)
         elif value is not None:
             self.wait += 1
             if self.wait >= self.patience:
@@ -103,7 +103,7 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
         self.current_epoch = 0
         self.stop_training = False
         self.best = self._value_monitor.worst if self.baseline is None else self.baseline
-        self.__best_weights = WeightSnapshot()
+        self.__best_weights = BestWeights(self._value_monitor)
 
     def __restore(self, estimator: Estimator) -> None:
         if not run_of(estimator).ends_as(Ending.PAUSE):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._checks import accepted_by, check_count
-from .._state import run_of
+from .._state import Ending, run_of
 from ..events import EVENTS, EventHandler
 from ..history import plain
 
@@ -31,6 +31,13 @@ class FunctionHandler(EventHandler):
         parameters = inspect.signature(function).parameters.values()
         first = next((p for p in parameters if p.kind is not p.VAR_KEYWORD), None)
         self._takes_estimator = first is not None and first.name not in _BATCH_ARGUMENTS
+        self._needs_every_step = not accepted_by(function, dict.fromkeys(_BATCH_ARGUMENTS))
+
+    def _join_run(self, estimator: Estimator) -> None:
+        handlers = run_of(estimator).handlers
+        earlier = handlers[: handlers.index(self)]
+        count = sum(isinstance(x, FunctionHandler) and x.name == self.name for x in earlier)
+        self._recorded_prefixes = [f"{self.name} ({count + 1})" if count else self.name]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -50,8 +57,10 @@ class FunctionHandler(EventHandler):
             given = [estimator] if self._takes_estimator else []
             result = plain(self.function(*given, **accepted_by(self.function, kwargs)))
             if result is None or isinstance(result, bool):
+                if result and self.event == "epoch_end" and not run.evaluating:
+                    run.propose_stop(self, f"{self.name} ended the run", Ending.LIMIT)
                 return bool(result)
-            values = dict(_flattened(self.name, result))
+            values = dict(_flattened(self._recorded_prefixes[0], result))
         except Exception as error:
             _add_note(error, f"(raised by the handler {self.name!r} at {self.event})")
             raise

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._checks import check_count, check_no_scheduler, check_number
 from .._monitor import Monitor
-from .._snapshot import WeightSnapshot
+from .._snapshot import BestWeights
 from .._state import run_of
 from ..events import EpochEnd, TrainBegin
 from .logging import format_rate
@@ -45,21 +45,31 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd):
         self.min_lr = check_number("min_lr", min_lr)
         self.min_delta = check_number("min_delta", min_delta)
         self.stop_at_floor, self.restore_best, self.priority = stop_at_floor, restore_best, priority
-        self.best, self.wait, self._best_weights = self._monitor.worst, 0, WeightSnapshot()
+        self.best, self.wait, self._best_weights = (
+            self._monitor.worst,
+            0,
+            BestWeights(self._monitor),
+        )
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         check_no_scheduler(estimator.trainer, self)
         self._monitor.bind(estimator)
-        self.best, self.wait, self._best_weights = self._monitor.worst, 0, WeightSnapshot()
+        self.best, self.wait, self._best_weights = (
+            self._monitor.worst,
+            0,
+            BestWeights(self._monitor),
+        )
+        if self.restore_best:
+            self._best_weights.follow(estimator)
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         value = self._monitor.fresh_value()
         if value is None:
             return
+        if self.restore_best:
+            self._best_weights.offer(estimator, value)
         if self._monitor.improves(value, self.best, self.min_delta):
             self.best, self.wait = value, 0
-            if self.restore_best:
-                self._best_weights.take(estimator.net)
             return
         self.wait += 1
         if self.wait >= self.patience:

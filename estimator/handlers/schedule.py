@@ -23,6 +23,8 @@ class ScheduleHandler(TrainBegin, EpochBegin, BatchBegin):
     `by="batch"` before each batch, with the number of those done so far.
     """
 
+    _needs_every_step = True
+
     def __init__(
         self,
         attribute: str,

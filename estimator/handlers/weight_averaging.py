@@ -13,6 +13,7 @@ from .._checks import check_number
 from .._snapshot import put_weights
 from .._state import Ending, run_of
 from ._after_update import AfterUpdate
+from .stopping import StoppingHandler
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
@@ -53,7 +54,12 @@ class WeightAveragingHandler(AfterUpdate):
         run = run_of(estimator)
         self._count, self._averages = 0, {}
         self._parameters = _trainer.matching(estimator.net, "")
-        self._limits = estimator.max_epoch, estimator.max_batch  # before a resume lowers them
+        stoppers = [each for each in run.handlers if isinstance(each, StoppingHandler)]
+        # Taken before a resume lowers them.
+        self._limits = [(estimator.max_epoch, estimator.max_batch)] + [
+            (vars(each).get("_own_max_epoch"), vars(each).get("_own_max_batch"))
+            for each in stoppers
+        ]
         run.weight_views.append(self._swapped_in)
         run.at("finishing", lambda: self._finish(estimator))
 
@@ -84,11 +90,12 @@ class WeightAveragingHandler(AfterUpdate):
                 average += (array - average) * weight
 
     def _share_done(self, estimator: Estimator) -> float:
-        run, (epochs, batches) = run_of(estimator), self._limits
-        if not epochs:
-            return run.position.batch / (batches or 1)
+        """By whichever limit comes first."""
+        run = run_of(estimator)
         length = run.feed.epoch_length
-        return (run.epoch + (run.position.batch_in_epoch / length if length else 1)) / epochs
+        epochs_done = run.epoch + (run.position.batch_in_epoch / length if length else 1)
+        done = (epochs_done, run.position.batch)
+        return max(x / limit for pair in self._limits for x, limit in zip(done, pair) if limit)
 
     @contextmanager
     def _swapped_in(self) -> Iterator[None]:
@@ -104,6 +111,8 @@ class WeightAveragingHandler(AfterUpdate):
 
     def _finish(self, estimator: Estimator) -> None:
         if not run_of(estimator).ends_as(Ending.PAUSE):
+            if self.last_fraction and not self._count:
+                estimator.logger.warning("WeightAveragingHandler: the run ended before its turn")
             averages = {self._parameters[name]: each for name, each in self._averages.items()}
             put_weights(estimator.trainer, averages)
 

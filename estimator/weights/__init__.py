@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _files, _params_file
-from .._trainer import structural_names
+from .._compat import mx
+from .._trainer import master_copies, structural_names
 from . import _matching
 from ._formats import Listing, Stored, format_of
 
@@ -143,4 +144,7 @@ def _apply(report: Report, values: dict[Any, np.ndarray], skip: bool, source: st
         )
     for parameter, array in values.items():
         parameter._load_init(_params_file.as_mxnet(array), None)
+        if isinstance(parameter._trainer, mx.gluon.Trainer):  # or its next step would undo this
+            for master in master_copies(parameter._trainer, parameter):
+                master[:] = array
     return report

@@ -17,7 +17,17 @@ from support import ROOT, build, environment, ours
 
 ENGINE = os.environ.get("ENGINE", "dist_sync")
 WORKER = Path(__file__).with_name("worker.py")
-MATCHED = ["plain", "clipped", "stream", "stop", "end_epoch", "limit", "alone", "evaluate"]
+MATCHED = [
+    "plain",
+    "steered",
+    "clipped",
+    "stream",
+    "stop",
+    "end_epoch",
+    "limit",
+    "alone",
+    "evaluate",
+]
 FAILURES = ["failure", "failure_in_data"]
 pytestmark = pytest.mark.xdist_group("workers")
 
@@ -54,7 +64,7 @@ def single(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[2, 3])
 def team(request, tmp_path_factory):
-    scenarios = [*MATCHED, "time_limit", *FAILURES]
+    scenarios = [*MATCHED, "time_limit", "extended", *FAILURES]
     return results(tmp_path_factory.mktemp("team"), ENGINE, request.param, *scenarios)
 
 
@@ -81,6 +91,10 @@ def test_workers_on_parts_of_each_batch_match_one_on_the_whole(team, single, sce
 def test_evaluate_on_sharded_data_gives_every_worker_the_whole_result(team, single):
     for worker in team:
         assert worker["evaluate"] == pytest.approx(single["evaluate"], abs=1e-5)
+
+
+def test_an_epoch_that_a_longer_limit_reopens_counts_each_sample_once(team):
+    assert {worker["extended"] for worker in team} == {48}
 
 
 def test_only_the_first_worker_logs(team, single):

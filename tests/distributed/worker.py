@@ -85,6 +85,22 @@ def plain(job):
     return job.fit(handlers.ValidationHandler(job.loader(5), name="first", at_start=True))
 
 
+def steered(job):
+    optimizer = job.trainer.optimizer
+    return job.fit(
+        handlers.on("batch_begin")(
+            lambda: optimizer.set_learning_rate(1 / (optimizer.num_update + 9))
+        )
+    )
+
+
+def extended(job):
+    for batches in (2, 4):
+        saver = handlers.CheckpointHandler(FOLDER / "extended", resume_from_checkpoint=True)
+        job.est.fit(job.loader(48), batches=batches, event_handlers=saver)
+    return job.est.train_metrics[0].num_inst
+
+
 def clipped(job):
     return job.fit(handlers.GradientUpdateHandler(accumulate=3, clip_global_norm=0.1), validation=1)
 

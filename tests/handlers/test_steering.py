@@ -207,13 +207,14 @@ def everything(folder, contexts, *extra):
     )
     listed = [
         saver,
-        handlers.CheckpointAveragingHandler(saver, "softmax"),
         handlers.GradientUpdateHandler(accumulate=3),
         handlers.ReduceLROnPlateauHandler(
             "validation loss", patience=2, min_delta=9, factor=0.7, restore_best=True
         ),
         handlers.ScheduleHandler("wd", lambda batch: batch / 1000, by="batch"),
-        handlers.WeightAveragingHandler(last_fraction=0.8),
+        handlers.WeightAveragingHandler(last_fraction=0.8)
+        if contexts > 1
+        else handlers.CheckpointAveragingHandler(saver, "softmax"),
         handlers.ConstraintHandler(constraints.MaxNorm(1)),
         handlers.TerminateOnNaNHandler(parameters=True, metrics=True),
         handlers.ThresholdHandler("test accuracy", 2),
@@ -260,3 +261,38 @@ def test_none_of_them_reads_an_array_of_the_current_batch(monkeypatch):
     ]
     est.fit(loader(batch_size=4), epochs=1, event_handlers=listed)
     assert read == [False] * 14 + [True] * 2  # the NaN check alone, and late until the epoch ends
+
+
+@pytest.mark.parametrize(
+    "schedule", [{"at_start": True}, {"epoch_period": None, "batch_period": 3}]
+)
+def test_the_best_weights_are_those_that_were_validated(schedule):
+    x, y = arrays()
+    est, other = build(), loader(x, (y + 1) % 3)  # on which training does harm
+    stopper = handlers.EarlyStoppingHandler("validation loss", patience=9, restore_best=True)
+    history = est.fit(loader(), None, 3, [handlers.ValidationHandler(other, **schedule), stopper])
+    assert est.evaluate(other)["validation loss"] == min(history["validation loss"])
+
+
+def test_the_last_fraction_is_that_of_the_limit_that_comes_first():
+    runs = [build(), None]
+    runs[0].fit(
+        loader(), batches=6, event_handlers=handlers.WeightAveragingHandler(last_fraction=0.5)
+    )
+    runs[1] = build()
+    listed = [
+        handlers.StoppingHandler(max_batch=6),
+        handlers.WeightAveragingHandler(last_fraction=0.5),
+    ]
+    runs[1].fit(loader(), epochs=50, event_handlers=listed)
+    assert_same_weights(*runs)
+
+
+def test_a_warm_start_reaches_the_float32_copy_of_float16_weights():
+    source, net = (nn.Embedding(32, 3, dtype="float16") for _ in range(2))
+    source.initialize(mx.init.One())
+    est = build(net=net, settings={"multi_precision": True, "learning_rate": 1e-6})
+    data = loader(np.arange(32, dtype="float32"), arrays()[1].astype("float16"))
+    for listed in ([], [handlers.WarmStartHandler(source)]):
+        est.fit(data, epochs=1, event_handlers=listed)
+    assert (weights(est)["weight"] == 1).all()

@@ -152,3 +152,14 @@ def test_tensorboard_reads_each_value_once_across_a_resume(tmp_path):
         events = reader.Scalars(name.replace(" ", "/"))
         assert [event.step for event in events] == [4, 8, 12, 16]
         assert [event.value for event in events] == pytest.approx(history[name])
+
+
+def test_functions_of_one_name_keep_apart_and_a_stop_has_its_name():
+    listed = [
+        on("epoch_end")(lambda: 1),
+        on("epoch_end")(lambda: 2),
+        on("epoch_end", 2, name="done")(lambda: True),
+    ]
+    history = build().fit(loader(), None, 5, listed)
+    assert (history["lambda"], history["lambda (2)"]) == ([1, 1], [2, 2])
+    assert history.stop_reason == "done ended the run"
