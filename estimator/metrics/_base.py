@@ -24,7 +24,9 @@ _Metric = TypeVar("_Metric", bound="Compiled")
 
 
 def _address_of(*names: str) -> int:
-    functions = (getattr(mx.base._LIB, name, None) for name in names)
+    # MXNet frees what we allocate with operator new, so a preloaded allocator's must come first.
+    libraries = [ctypes.CDLL(None)] * (names == ("_Znwm",)) + [mx.base._LIB]
+    functions = (getattr(library, name, None) for library in libraries for name in names)
     function = next((function for function in functions if function is not None), None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 

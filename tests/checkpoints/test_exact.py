@@ -286,7 +286,8 @@ def test_a_signal_that_also_kills_the_loaders_workers_still_saves(tmp_path):
             return [x[index] for x in support.arrays()]
         dataset = gluon.data.SimpleDataset(range(32)).transform(lambda i: tuple(load(i)))
         data = gluon.data.DataLoader(dataset, 8, num_workers=1, prefetch=1)
-        listed = [estimator.handlers.SignalHandler(), estimator.CheckpointHandler({str(tmp_path)!r})]
+        saver = estimator.CheckpointHandler({str(tmp_path)!r})
+        listed = [estimator.handlers.SignalHandler(), saver]
         print(support.build().fit(data, None, 1, listed).stop_reason, flush=True)
         os.killpg(0, signal.SIGKILL)  # the pool cannot close after losing a worker
     """
