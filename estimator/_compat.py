@@ -44,6 +44,8 @@ def _import_mxnet() -> ModuleType:
 
 mx: Any = _import_mxnet()
 IS_MXNET_2 = not hasattr(mx, "metric")
+# There, BatchNorm's backward pass writes its running statistics without telling the engine.
+BACKWARD_RACES = mx.__version__.startswith(("1.6.", "1.7."))
 mx_metric: Any = mx.gluon.metric if IS_MXNET_2 else mx.metric
 NDArray: Any = mx.nd.NDArray
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ._compat import NDArray, is_a, is_ours, mx
+from ._compat import BACKWARD_RACES, NDArray, is_a, is_ours, mx
 from ._crew import IDLE, Crew
 from ._feed import Feed
 from ._random import reseed_mxnet
@@ -180,6 +180,8 @@ def _train_epoch(estimator: Any, run: RunState, listeners: Listeners, batch_axis
         run.crew.before_step(estimator, batch)
         result = (None,) * 4 if batch is IDLE else estimator.fit_batch(batch, batch_axis)
         zero_idle_gradients(estimator.trainer, result[0])
+        if BACKWARD_RACES:
+            mx.nd.waitall()
         position.batch += 1
         position.batch_in_epoch += 1
         return result
