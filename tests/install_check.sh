@@ -8,7 +8,7 @@ trap 'rm -rf "$work"' EXIT
 cp "$checkout/examples/digits.py" "$work"
 cd "$work"
 for source in "file://$(ls "$checkout"/dist/*.whl)" "file://$(ls "$checkout"/dist/*.tar.gz)" \
-    "git+file://$checkout"; do
+    "git+file://localhost$checkout"; do
     rm -rf venv checkpoints
     "$python" -m venv venv
     venv/bin/python -m pip install -q "gluon-estimator[cpu] @ $source" scikit-learn
