@@ -1,7 +1,7 @@
 """What agreement costs a step of the 784-128-10 MLP. Launch it as two workers:
 
 python examples/launch_local.py 2 benchmarks/workers.py dist_sync
-horovodrun --gloo -np 2 python benchmarks/workers.py horovod
+horovodrun --gloo -np 2 python benchmarks/workers.py horovod [ROUNDS]
 """
 
 import sys
@@ -43,7 +43,7 @@ def main():
         "a talk after every batch": lambda: timed(type("Own", (estimator.BatchEnd,), {})()),
         "gradients alone": without_agreement,
     }
-    times = common.interleaved(timers, rounds=7)
+    times = common.interleaved(timers, rounds=int(sys.argv[2]) if sys.argv[2:] else 7)
     if rank == 0:
         common.header(sys.argv[1], "µs a step", "Cost")
         for name, spent in times.items():

@@ -71,7 +71,7 @@ def test_the_error_for_a_bare_source_names_batches(data):
 
 
 def test_a_file_reader_gives_each_row_once_in_every_pass(tmp_path, np_mode):
-    np.savetxt(tmp_path / "rows.csv", np.arange(802))
+    np.savetxt(tmp_path / "rows.csv", np.arange(802), "%d")
     reader = mx.io.CSVIter(
         data_csv=str(tmp_path / "rows.csv"), data_shape=1, batch_size=8, round_batch=False
     )
