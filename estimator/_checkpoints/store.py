@@ -99,7 +99,8 @@ class Store:
             version = manifest["format"]
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise Damaged(f"{path.name} is not a readable manifest ({error})") from None
-        if type(version) is int and version > FORMAT:
+        only_version_changed = manifest.get("checksum") == _checksum({**manifest, "format": FORMAT})
+        if type(version) is int and version > FORMAT and not only_version_changed:
             raise ValueError(
                 f"{path} has format version {version}, which is newer than the version {FORMAT} "
                 "that this release reads. Upgrade gluon-estimator."

@@ -200,7 +200,8 @@ def edit_manifests(folder, edit):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda manifest: {**manifest, "format": 2}, "version 2, which is newer.*Upgrade"),
+        (lambda manifest: {"format": 2}, "version 2, which is newer.*Upgrade"),
+        (lambda manifest: {**manifest, "format": 3}, "has been changed"),  # one flipped bit
         (lambda manifest: {**manifest, "files": {"/../../x": {}}}, "No checkpoint .* is usable"),
         (lambda manifest: {**manifest, "sequence": "last"}, "has been changed"),
         (lambda manifest: [manifest], "not a readable manifest"),
