@@ -10,7 +10,7 @@ from typing import Any
 from . import _random
 from ._compat import mx
 from ._fast.gather import can_gather, gathered
-from .data import Batches
+from .data import Batches, ShardedSampler
 
 _LOADER = mx.gluon.data.DataLoader
 
@@ -22,6 +22,10 @@ def check_data(data: Any, name: str) -> None:
             f"{type(data).__name__}. Wrap a DataIter, a list of batches or a generator function "
             "in estimator.Batches(...), or put arrays in a gluon.data.DataLoader."
         )
+
+
+def is_sharded(data: Any) -> bool:
+    return isinstance(Feed(data, fast=False).sampler, ShardedSampler)
 
 
 def _skip(iterator: Iterator[Any], count: int) -> Iterator[Any]:

@@ -10,8 +10,9 @@ import numpy as np
 
 from ._compat import mx
 from ._crew import Crew
+from ._parameters import trainer_parameters
 from ._shards import zero
-from ._trainer import parameter_names, trainable
+from ._trainer import trainable
 
 nd = mx.nd
 
@@ -142,12 +143,12 @@ class GradientSums:
         return size
 
     def state_dict(self) -> dict[str, Any]:
-        names = parameter_names(self._estimator)
-        sums = {names[parameter]: each for parameter, each in self._sums.items()}
+        parameters = trainer_parameters(self._estimator).items()
+        sums = {name: self._sums[p] for name, p in parameters if p in self._sums}
         return {"batches": self.batches, "size": self._size, "sums": sums}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        parameters = {name: each for each, name in parameter_names(self._estimator).items()}
+        parameters = trainer_parameters(self._estimator)
         self.batches, self._size, self._sums = state["batches"], state["size"], {}
         for name, saved in state["sums"].items():
             grads = parameters[name].list_grad()

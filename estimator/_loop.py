@@ -2,58 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from ._compat import BACKWARD_RACES, NDArray, is_a, is_ours, mx
+from ._compat import BACKWARD_RACES, is_a, mx
 from ._crew import IDLE, Crew
 from ._feed import Feed
+from ._listeners import Listeners, told_of_errors
 from ._random import reseed_mxnet
 from ._shards import zero_idle_gradients
 from ._state import Ending, FetchAbandoned, RunState, run_of
+from ._throttle import Throttle
 from ._tracking import Tracker, tracker_for
-from .events import TrainError
 from .handlers import EarlyStoppingHandler, ValidationHandler
 from .metrics._registry import compiled
-
-# Enough to keep the engine busy, and few enough that the batches waiting in it stay small.
-_STEPS_IN_FLIGHT = 2
-
-
-class Listeners(NamedTuple):
-    train_begin: Sequence[Any]
-    epoch_begin: Sequence[Any]
-    batch_begin: Sequence[Any]
-    batch_end: Sequence[Any]
-    epoch_end: Sequence[Any]
-    train_end: Sequence[Any]
-
-    def while_idle(self) -> Listeners:
-        """Those that keep count with the other workers, and can do without a batch."""
-        begin, end = (
-            [each for each in handlers if getattr(each, "_needs_every_step", is_ours(each))]
-            for handlers in (self.batch_begin, self.batch_end)
-        )
-        return self._replace(batch_begin=begin, batch_end=end)
-
-
-class Throttle:
-    """Bounds the engine's queue, by waiting for the result of a step that is long under way."""
-
-    def __init__(self, estimator: Any) -> None:
-        self._depth = _STEPS_IN_FLIGHT if estimator.fast_paths else 0
-        self._results: deque[Any] = deque()
-
-    def add(self, result: Any) -> None:
-        self._results.append(result)
-        if len(self._results) > self._depth:
-            oldest = self._results.popleft()
-            for array in oldest if isinstance(oldest, (list, tuple)) else [oldest]:
-                if isinstance(array, NDArray):
-                    array.wait_to_read()
 
 
 def _steps(
@@ -94,7 +56,7 @@ def evaluate(
 
     try:
         with (
-            _told_of_errors(estimator, handlers),
+            told_of_errors(estimator, handlers),
             compiled(tracker.metrics),
             run.evaluated_weights(),
         ):
@@ -130,7 +92,7 @@ def fit(estimator: Any, run: RunState, batch_axis: int) -> None:
     # A handler hears of an error unless it has yet to begin, or has already ended.
     under_way = [handler for handler in run.handlers if handler not in listeners.train_begin]
     metrics = [*estimator.train_metrics, *estimator.val_metrics]
-    with _told_of_errors(estimator, under_way), compiled(metrics), run.cleanup:
+    with told_of_errors(estimator, under_way), compiled(metrics), run.cleanup:
         run.history._declare(run.tracker.loss.name)
         for handler in run.handlers:
             if hasattr(handler, "_join_run"):
@@ -254,18 +216,3 @@ def _check_progress(estimator: Any, run: RunState) -> None:
             f"train_data yields no batch, so batches={estimator.max_batch} can never be reached. "
             "Check that the dataset is not empty, nor smaller than a batch that is discarded."
         )
-
-
-@contextmanager
-def _told_of_errors(estimator: Any, handlers: list[Any]) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        for handler in reversed([each for each in handlers if isinstance(each, TrainError)]):
-            try:
-                handler.train_error(estimator, error=error)
-            except Exception as other:  # the first error is the one that the user must see
-                warnings.warn(
-                    f"{type(handler).__name__}.train_error raised {other!r}", stacklevel=1
-                )
-        raise

@@ -30,11 +30,5 @@ def reseed_mxnet(estimator: Any, *point: int) -> None:
     """MXNet's generator cannot be read, so a seeded run sets it anew wherever it may resume."""
     seed = getattr(estimator, "_seed_of_runs", None)
     if seed is not None:
-        mx.random.seed(
-            int(
-                np.random.SeedSequence([seed, run_of(estimator).crew.rank, *point]).generate_state(
-                    1
-                )[0]
-                >> 1
-            )
-        )
+        sequence = np.random.SeedSequence([seed, run_of(estimator).crew.rank, *point])
+        mx.random.seed(int(sequence.generate_state(1)[0] >> 1))

@@ -163,45 +163,6 @@ def zero(array: Any) -> None:
     mx.nd.zeros_like(array, out=array)
 
 
-def joined(parts: list[Any], inputs: list[tuple[int, ...]], batch_axis: int) -> Any:
-    """Join one output of many shards along the axis that holds its samples."""
-    axis = batch_axis % len(inputs[0])
-    shapes = [part.shape for part in parts]
-    follows_input = all(
-        len(shape) > axis and shape[axis] == given[axis] for shape, given in zip(shapes, inputs)
-    )
-    leads = all(shape[:1] == given[axis : axis + 1] for shape, given in zip(shapes, inputs))
-    if not follows_input or (leads and shapes[0][:axis] != inputs[0][:axis]):
-        axis = 0
-    if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
-        raise ValueError(
-            f"Outputs of shapes {sorted(set(shapes))} cannot be joined along axis {axis}. "
-            "Pad the batches to one length, or predict each length apart."
-        )
-    whole = mx.nd.concat(*(part.as_nd_ndarray() for part in parts), dim=axis)
-    return whole.as_np_ndarray() if isinstance(parts[0], mx.np.ndarray) else whole
-
-
-def joined_shape(shapes: list[tuple[int, ...]], batch_axis: int) -> tuple[int, ...]:
-    axis = batch_axis % len(shapes[0])
-    return (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
-
-
-def of_batch(inputs: list[tuple[int, ...]], batch_axis: int, *parts: Any) -> Any:
-    """Join one output of a batch's shards into what a single device would have given."""
-    if len(parts) == 1:
-        return parts[0]
-    flattened = batch_axis == 1 and all(
-        part.shape[:1] == (given[0] * given[1],) and part.shape[:2] != given[:2]
-        for part, given in zip(parts, inputs)
-    )
-    if not flattened:
-        return joined(list(parts), inputs, batch_axis)
-    rest = parts[0].shape[1:]
-    steps = [part.reshape((*given[:2], *rest)) for part, given in zip(parts, inputs)]
-    return joined(steps, inputs, batch_axis).reshape((-1, *rest))
-
-
 def samples_averaged(losses: list[Any], data: Any, batch_axis: int) -> int | None:
     """The number of samples, if the loss has no entry for each of them."""
     if data is None or not data.shape:

@@ -6,16 +6,15 @@ from typing import Any
 
 from ._compat import mx
 from ._monitor import Monitor
+from ._parameters import distinct_arrays, structural_names, write_weights
 from ._state import run_of
-from ._trainer import master_copies, renew_kvstore, structural_names, write_weights
+from ._trainer import master_copies, renew_kvstore
 
 
 def host_copies(parameter: Any, all_devices: bool = False) -> list[Any]:
-    """Trained weights are alike on every device. Running statistics are each device's own."""
     if parameter._stype != "default":
         return [parameter._reduce()]
-    alike = parameter.grad_req != "null" and not all_devices
-    arrays = parameter._data[:1] if alike else parameter._data
+    arrays = parameter._data if all_devices else distinct_arrays(parameter)
     return [array.as_nd_ndarray().copyto(mx.cpu()) for array in arrays]
 
 

@@ -17,6 +17,7 @@ from . import _exchange, _params_file, _trainer, _watchdog
 from ._compat import contexts_of, is_a, is_ours, mx
 from ._crew import IDLE, Crew
 from ._engines import Engine, engine_of
+from ._parameters import all_parameters
 from ._shards import length_along, zero
 from ._state import Ending, RunState, Stop, run_of
 from .batch_processor import first_input, infer_shapes
@@ -197,10 +198,8 @@ class Team(Crew):
     def _start(self, estimator: Any, batch: Any) -> None:
         if batch is not IDLE:
             infer_shapes(estimator, batch)
-        run, parameters = run_of(estimator), _trainer.parameter_names(estimator)
-        if not run.resumed:
-            by_name = {name: parameter for parameter, name in parameters.items()}
-            by_name.update(_trainer.structural_names(estimator.net))
+        if not run_of(estimator).resumed:
+            by_name = all_parameters(estimator)
             ready = {name: p for name, p in by_name.items() if p._data is not None and self.first}
             values = self.broadcast({name: p._data[0].asnumpy() for name, p in ready.items()})
             if values.keys() != by_name.keys():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,16 +10,12 @@ import numpy as np
 
 from ._compat import contexts_of, mx
 from ._engines import store_kind
+from ._parameters import write_weights
 from ._shards import map_arrays, zero
 
 
 def trainable(trainer: Any) -> list[Any]:
     return [p for p in trainer._params if p.grad_req != "null" and p._data is not None]
-
-
-def structural_names(net: Any) -> dict[str, Any]:
-    """Parameters by their place in the net, such as "0.weight". No layer counter is in these."""
-    return net._collect_params_with_prefix()
 
 
 def start(trainer: Any) -> None:
@@ -42,31 +37,13 @@ def updaters(trainer: Any) -> list[Any]:
 
 def master_copies(trainer: Any, parameter: Any) -> list[Any]:
     """The float32 copies that `multi_precision` keeps of a float16 parameter."""
-    optimizer, index = (
-        trainer.optimizer,
-        trainer._param2idx.get(getattr(parameter, "_uuid", parameter.name)),
-    )
+    optimizer = trainer.optimizer
+    index = trainer._param2idx.get(getattr(parameter, "_uuid", parameter.name))
     if not (optimizer.multi_precision and np.dtype(parameter.dtype) == np.float16):
         return []
     last = isinstance(optimizer, (mx.optimizer.SGD, mx.optimizer.NAG, mx.optimizer.LARS))
     states = [updater.states[index] for updater in updaters(trainer) if index in updater.states]
     return [state[int(last)] for state in states]
-
-
-def matching(net: Any, pattern: str) -> dict[str, Any]:
-    """The parameters in one of whose two names `pattern` is found, by structural name."""
-    try:
-        search = re.compile(pattern).search
-    except (re.error, TypeError) as error:
-        raise ValueError(f"The pattern {pattern!r} is no regular expression: {error}.") from None
-    parameters = structural_names(net)
-    chosen: dict[Any, str] = {}
-    for name, parameter in parameters.items():
-        if search(name) or search(parameter.name):
-            chosen.setdefault(parameter, name)
-    if not chosen:
-        raise ValueError(f"The pattern {pattern!r} matches none of {', '.join(parameters)}.")
-    return {name: parameter for parameter, name in chosen.items()}
 
 
 def set_states(trainer: Any, states: dict[int, Any], counts: Iterable[dict[int, int]]) -> None:
@@ -159,21 +136,3 @@ def mean_gradients(parameters: dict[str, Any], trainer: Any, batch_size: int) ->
             total = sum((grad.as_in_context(first.context) for grad in others), first)
             means[name] = total * (trainer._scale / batch_size)
     return means
-
-
-def write_weights(parameter: Any, values: list[Any]) -> None:
-    """Set each device's copy. `set_data` would also drop the optimizer state in a kvstore."""
-    with mx.autograd.pause():
-        for index, array in enumerate(parameter._data):
-            values[index % len(values)].as_nd_ndarray().copyto(array.as_nd_ndarray())
-
-
-def parameter_names(estimator: Any) -> dict[Any, str]:
-    """A name for each of the trainer's parameters that is the same in every process."""
-    names: dict[Any, str] = {}
-    for prefix, block in (("", estimator.net), ("loss:", estimator.loss)):
-        for name, parameter in structural_names(block).items():
-            names.setdefault(parameter, prefix + name)
-    others = [p for p in estimator.trainer._params if p not in names]
-    names.update({parameter: f"other:{index}" for index, parameter in enumerate(others)})
-    return {parameter: names[parameter] for parameter in estimator.trainer._params}

@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from . import _trainer, constraints, handlers, metrics
+from . import constraints, handlers, metrics
 from ._checks import check_handlers
 from ._compat import NDArray, mx, mx_metric
+from ._parameters import structural_names, trainer_parameters
 from .estimator import Estimator
 from .history import plain
 
@@ -140,7 +141,7 @@ def describe(estimator: Estimator, event_handlers: Any = None) -> str:
     listed = check_handlers(event_handlers)
     describer = _Describer(estimator, listed)
     description = {"format": _FORMAT, "optimizer": describer.optimizer(estimator.trainer)}
-    names = _trainer.parameter_names(estimator).values()
+    names = trainer_parameters(estimator)
     everything = len(names) == len(set(estimator.net.collect_params().values()))
     description["trained"] = None if everything else list(names)
     for role in ("train_metrics", "val_metrics"):
@@ -250,7 +251,7 @@ def rebuild(
             builder.estimator = Estimator(net, loss, *roles, **options)
         trained = net.collect_params()
         if parts.get("trained") is not None:
-            trained = [_named(_trainer.structural_names(net), name) for name in parts["trained"]]
+            trained = [_named(structural_names(net), name) for name in parts["trained"]]
         builder.estimator.trainer = mx.gluon.Trainer(trained, optimizer)
         return builder.estimator, [builder.handler(i) for i in range(len(parts["handlers"]))]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

@@ -9,21 +9,20 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
-from . import _checks, _export, _loop, _random, _tracking, _trainer
+from . import _checks, _default_handlers, _export, _loop, _predict, _random, _tracking, _trainer
 from ._checkpoints import loading
 from ._compat import is_a, mx
 from ._crew import Crew
-from ._feed import Feed, check_data
-from ._shards import arrays_in, joined, joined_shape, map_arrays, of_batch, zero_idle_gradients
+from ._feed import Feed, check_data, is_sharded
+from ._parameters import structural_names
+from ._shards import zero_idle_gradients
 from ._state import Ending, RunState, run_of
 from ._team import crew_for
 from .batch_processor import BatchProcessor, Result, forward, infer_shapes
-from .data import ShardedSampler
 from .events import EVENTS
-from .handlers import (
+from .handlers import (  # noqa: F401 (scripts import these from MXNet's module of this name)
     GradientUpdateHandler,
     LoggingHandler,
     MetricHandler,
@@ -170,8 +169,8 @@ class Estimator:
         run = run_of(self)
         with ExitStack() as stack:
             # Only sharded data tells that the other workers are making this call too.
-            crew = run.evaluation_crew or (run.crew if _is_sharded(val_data) else Crew())
-            if not run.active and _is_sharded(val_data):
+            crew = run.evaluation_crew or (run.crew if is_sharded(val_data) else Crew())
+            if not run.active and is_sharded(val_data):
                 crew = crew_for(self.trainer)
                 stack.enter_context(crew.joined(self))
             stack.enter_context(self.__placement_checked(self.val_net))
@@ -183,21 +182,8 @@ class Estimator:
         Labels are ignored, if there are any. A net with several outputs gives an array for each.
         """
         check_data(data, "data")
-        outputs, shapes, throttle = [], [], _loop.Throttle(self)
-        with self.__placement_checked(self.val_net), mx.autograd.pause():
-            for batch in Feed(data, self.fast_paths).batches():
-                inputs, pred = self.__predict_batch(batch, batch_axis)
-                sizes = [next(arrays_in(shard)).shape for shard in inputs]
-                pred = map_arrays(lambda array: array.as_in_context(mx.cpu()), pred)
-                outputs.append(map_arrays(partial(of_batch, sizes, batch_axis), *pred))
-                shapes.append(joined_shape(sizes, batch_axis))
-                throttle.add(list(arrays_in(outputs[-1])))
-        if not outputs:
-            raise ValueError("data yields no batch. Check that its dataset is not empty.")
-        result = map_arrays(lambda *parts: joined(list(parts), shapes, batch_axis), *outputs)
-        for array in arrays_in(result):
-            array.wait_to_read()
-        return result
+        with self.__placement_checked(self.val_net):
+            return _predict.predict(self, data, batch_axis, self.__predict_batch)
 
     def stop(self, reason: str = "stop was called", *, resumable: bool = False) -> None:
         """End the run after this batch or epoch, with `reason` as `history.stop_reason`.
@@ -241,7 +227,7 @@ class Estimator:
             data, _, _, loss = self.fit_batch(batch, batch_axis)
             zero_idle_gradients(self.trainer, data)
             return _trainer.mean_gradients(
-                _trainer.structural_names(self.net),
+                structural_names(self.net),
                 self.trainer,
                 batch_step_size(self, batch, loss),
             )
@@ -326,24 +312,10 @@ class Estimator:
         )
 
     def _prepare_default_handlers(self, val_data: Any, event_handlers: Any) -> list[Any]:
-        given = _checks.check_handlers(event_handlers)
-        defaults: list[Any] = [StoppingHandler()]  # it takes its limits from this estimator
-        if _lacks(given, GradientUpdateHandler):
-            defaults.append(GradientUpdateHandler())
-        if _lacks(given, MetricHandler):
-            defaults.append(MetricHandler(self.train_metrics))
-        if _lacks(given, ValidationHandler) and _is_not_empty(val_data):
-            defaults.append(ValidationHandler(val_data, self.evaluate))
-        if _lacks(given, LoggingHandler):
-            defaults.append(LoggingHandler(metrics=self.train_metrics))
-        return _in_order(given, defaults, [*self.train_metrics, *self.val_metrics])
+        return _default_handlers.for_fit(self, val_data, event_handlers)
 
     def _prepare_default_validation_handlers(self, event_handlers: Any) -> list[Any]:
-        given = _checks.check_handlers(event_handlers)
-        kinds = [kind for kind in (MetricHandler, LoggingHandler) if _lacks(given, kind)]
-        return _in_order(
-            given, [kind(metrics=self.val_metrics) for kind in kinds], self.val_metrics
-        )
+        return _default_handlers.for_evaluate(self, event_handlers)
 
     def _categorize_handlers(self, event_handlers: Sequence[Any]) -> tuple[list[Any], ...]:
         return tuple(
@@ -407,24 +379,3 @@ class Estimator:
             if "was not initialized on context" in str(error):
                 _checks.check_placement(net, self.context)
             raise
-
-
-def _lacks(handlers: list[Any], kind: type) -> bool:
-    return not any(is_a(each, kind) and getattr(each, "_is_main", True) for each in handlers)
-
-
-def _is_not_empty(data: Any) -> bool:
-    if data is None or data is False:
-        return False
-    return hasattr(data, "shape") or _is_sharded(data) or Feed(data, fast=False).length() != 0
-
-
-def _is_sharded(data: Any) -> bool:
-    return isinstance(Feed(data, fast=False).sampler, ShardedSampler)
-
-
-def _in_order(given: list[Any], defaults: list[Any], known_metrics: list[Any]) -> list[Any]:
-    if defaults:
-        for handler in given:
-            _checks.check_metric_references(handler, known_metrics)
-    return sorted(given + defaults, key=lambda handler: getattr(handler, "priority", 0))

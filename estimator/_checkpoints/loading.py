@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _codec
+from .._parameters import trainer_parameters
 from .._random import reseed_mxnet
 from .._state import Position, run_of
-from .._trainer import parameter_names
 from . import progress
 from .model import SavedModel
 from .store import ARRAYS, MANIFEST, Checkpoint, Damaged, Store
@@ -162,7 +162,7 @@ def resume(estimator: Any, found: Found, epoch_period: Any, batch_period: Any) -
 
 def _trained(estimator: Any, weights: dict[str, Any], arrays: Any) -> dict[str, Any]:
     """The first worker saves these for all."""
-    names = {name for p, name in parameter_names(estimator).items() if p.grad_req != "null"}
+    names = {name for name, p in trainer_parameters(estimator).items() if p.grad_req != "null"}
     return _codec.decode({name: weights[name] for name in names & weights.keys()}, arrays)
 
 

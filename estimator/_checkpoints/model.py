@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import _params_file, _trainer
 from .._compat import mx
+from .._parameters import structural_names, trainer_parameters
 from .._shards import arrays_in
 from .store import PARAMS, STATES, Checkpoint, Damaged
 
@@ -18,7 +19,7 @@ def describe(estimator: Any) -> dict[str, Any]:
     """What a manifest must tell, for the optimizer's state to find its parameters again."""
     return {
         "optimizer": type(estimator.trainer.optimizer).__name__,
-        "parameters": list(_trainer.parameter_names(estimator).values()),
+        "parameters": list(trainer_parameters(estimator)),
     }
 
 
@@ -46,7 +47,7 @@ class SavedModel:
         if self._own_format:
             net.load_parameters(str(self._params_path), ctx=self._estimator.context)
         else:
-            parameters = _trainer.structural_names(net)
+            parameters = structural_names(net)
             for name, value in _params_file.load(self._params_path, self._entries).items():
                 parameters[name]._load_init(value, None)
         if self._indices is not None:
@@ -62,7 +63,7 @@ class SavedModel:
             )
 
     def _weight_differences(self) -> list[str]:
-        parameters, entries = _trainer.structural_names(self._estimator.net), self._entries
+        parameters, entries = structural_names(self._estimator.net), self._entries
         differences = [f"{name} is not in the file" for name in parameters if name not in entries]
         for name, entry in entries.items():
             if name not in parameters:
@@ -96,7 +97,7 @@ class SavedModel:
 
     def _match_optimizer(self) -> dict[int, int]:
         """From each index of the saved trainer to that of the same parameter in ours."""
-        names = list(_trainer.parameter_names(self._estimator).values())
+        names = list(trainer_parameters(self._estimator))
         manifest = self._checkpoint.manifest
         saved = manifest["parameters"] if manifest else self._infer_order(names)
         differences = [f"only the trainer updates {name}" for name in names if name not in saved]

@@ -12,13 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from .. import _params_file, _random, _trainer
+from .. import _params_file, _random
 from .._codec import can_encode
 from .._compat import is_ours
 from .._crew import Crew
+from .._parameters import all_parameters, structural_names, trainer_parameters
 from .._snapshot import host_copies, put_weights
 from .._state import Ending, Position, run_of
 from ..metrics._base import Compiled
+
+_SETTINGS = ("grad_req", "lr_mult", "wd_mult")
 
 
 def capture(estimator: Any) -> dict[str, Any]:
@@ -42,10 +45,8 @@ def note_parameters(estimator: Any) -> None:
 
 
 def _parameter_settings(estimator: Any) -> dict[str, dict[str, Any]]:
-    names = _trainer.parameter_names(estimator).items()
-    return {
-        name: {x: getattr(p, x) for x in ("grad_req", "lr_mult", "wd_mult")} for p, name in names
-    }
+    parameters = trainer_parameters(estimator).items()
+    return {name: {key: getattr(p, key) for key in _SETTINGS} for name, p in parameters}
 
 
 def _parameter_changes(estimator: Any) -> dict[str, dict[str, Any]]:
@@ -53,7 +54,7 @@ def _parameter_changes(estimator: Any) -> dict[str, dict[str, Any]]:
     before = run.shared.get(note_parameters, now)
     changes = {name: settings for name, settings in now.items() if settings != before.get(name)}
     if not any(getattr(handler, "_steps_with_crew", False) for handler in run.handlers):
-        for parameter, name in _trainer.parameter_names(estimator).items():
+        for name, parameter in trainer_parameters(estimator).items():
             if parameter.grad_req == "add" and parameter._grad:  # the user's own accumulation
                 changes[name] = {**now[name], "gradients": parameter._grad}
     return changes
@@ -62,8 +63,8 @@ def _parameter_changes(estimator: Any) -> dict[str, dict[str, Any]]:
 def capture_weights(estimator: Any, saved_by_net: bool, crew: Crew) -> dict[str, list[np.ndarray]]:
     """Each device's weights, for those that the `.params` file may not hold exactly."""
     trainer, weights = estimator.trainer, {}
-    in_net = _trainer.structural_names(estimator.net)
-    outside = {n: p for p, n in _trainer.parameter_names(estimator).items() if n not in in_net}
+    in_net = structural_names(estimator.net)
+    outside = {n: p for n, p in trainer_parameters(estimator).items() if n not in in_net}
     apart = trainer._kvstore is None  # nothing keeps the devices alike
     for name, parameter in {**({} if saved_by_net else in_net), **outside}.items():
         sent_by_first = parameter.grad_req != "null" and not crew.first
@@ -95,9 +96,7 @@ def restore_position(estimator: Any, state: dict[str, Any]) -> None:
 
 
 def restore_model(estimator: Any, state: dict[str, Any]) -> None:
-    parameters = {name: p for p, name in _trainer.parameter_names(estimator).items()}
-    parameters.update(_trainer.structural_names(estimator.net))
-    weights = {}
+    parameters, weights = all_parameters(estimator), {}
     for name, arrays in state["weights"].items():
         values = [_params_file.as_mxnet(array) for array in arrays]
         if parameters[name]._data is None:
@@ -106,7 +105,7 @@ def restore_model(estimator: Any, state: dict[str, Any]) -> None:
             weights[parameters[name]] = values
     put_weights(estimator.trainer, weights, masters=False)
     for name, settings in state["parameters"].items():
-        for key in ("grad_req", "lr_mult", "wd_mult"):
+        for key in _SETTINGS:
             setattr(parameters[name], key, settings[key])
         for saved, grad in zip(settings.get("gradients", ()), parameters[name]._grad or ()):
             saved.copyto(grad)

@@ -8,9 +8,9 @@ import numpy as np
 
 from .. import _params_file
 from .._checkpoints.store import PARAMS, Store
+from .._parameters import structural_names
 from .._snapshot import put_weights
 from .._state import Ending, run_of
-from .._trainer import structural_names
 from ..events import TrainEnd
 from .checkpoint import CheckpointHandler
 
@@ -55,10 +55,8 @@ class CheckpointAveragingHandler(TrainEnd):
         put_weights(estimator.trainer, weights)
 
     def _means(self, estimator: Estimator) -> dict[str, np.ndarray]:
-        best, store = (
-            self.checkpoints.best_checkpoints,
-            Store(self.checkpoints.model_dir, self.checkpoints.model_prefix),
-        )
+        best = self.checkpoints.best_checkpoints
+        store = Store(self.checkpoints.model_dir, self.checkpoints.model_prefix)
         values = np.array(list(best.values()))
         shares = np.ones(len(values))
         if self.weighting == "softmax":  # the first is the best, whichever way is better

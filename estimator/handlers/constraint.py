@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .. import _trainer
+from .._parameters import matching
 from ._after_update import AfterUpdate
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class ConstraintHandler(AfterUpdate):
 
     def _join_run(self, estimator: Estimator) -> None:
         _trainer.update_on_devices(estimator.trainer, "ConstraintHandler")
-        self._parameters = _trainer.matching(estimator.net, self.pattern)
+        self._parameters = matching(estimator.net, self.pattern)
 
     def _after_update(self, estimator: Estimator) -> None:
         for name, parameter in self._parameters.items():

@@ -23,6 +23,9 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd):
     takes the weights back to the best so far.
     """
 
+    best: float
+    _best_weights: BestWeights
+
     def __init__(
         self,
         monitor: Any,
@@ -45,20 +48,12 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd):
         self.min_lr = check_number("min_lr", min_lr)
         self.min_delta = check_number("min_delta", min_delta)
         self.stop_at_floor, self.restore_best, self.priority = stop_at_floor, restore_best, priority
-        self.best, self.wait, self._best_weights = (
-            self._monitor.worst,
-            0,
-            BestWeights(self._monitor),
-        )
+        self._reset()
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         check_no_scheduler(estimator.trainer, self)
         self._monitor.bind(estimator)
-        self.best, self.wait, self._best_weights = (
-            self._monitor.worst,
-            0,
-            BestWeights(self._monitor),
-        )
+        self._reset()
         if self.restore_best:
             self._best_weights.follow(estimator)
 
@@ -85,6 +80,10 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd):
         if self._monitor.load_state_dict(state["monitor"]):
             self.best, self.wait = state["best"], state["wait"]
             self._best_weights.load_state_dict(state["weights"])
+
+    def _reset(self) -> None:
+        self.best, self.wait = self._monitor.worst, 0
+        self._best_weights = BestWeights(self._monitor)
 
     def _reduce(self, estimator: Estimator) -> None:
         rate = estimator.trainer.learning_rate

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import _trainer
 from .._checks import check_period
+from .._parameters import matching
 from .._state import run_of
 from ..events import BatchEnd, EpochEnd
 from .gradient_update import batch_step_size
@@ -46,7 +47,7 @@ class StatisticsHandler(BatchEnd, EpochEnd):
         self.batch_period, self.priority = check_period("batch_period", batch_period), priority
 
     def _join_run(self, estimator: Estimator) -> None:
-        self._parameters = _trainer.matching(estimator.net, self.pattern)
+        self._parameters = matching(estimator.net, self.pattern)
 
     def _recorded_names(self, estimator: Estimator) -> dict[str, None]:
         groups = ["weights"] * self.weights + ["gradients"] * self.gradients

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._gradients import finite_flag
+from .._parameters import distinct_arrays
 from .._shards import arrays_in
 from .._state import run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
@@ -87,6 +88,4 @@ def _on_host(array: Any) -> Any:
 
 def _parameter_flag(estimator: Estimator) -> Any:
     parameters = [p for p in estimator.net.collect_params().values() if p._data is not None]
-    trained = [p._data[0] for p in parameters if p.grad_req != "null"]
-    others = [array for p in parameters if p.grad_req == "null" for array in p._data]
-    return finite_flag(trained + others) if parameters else None
+    return finite_flag([x for p in parameters for x in distinct_arrays(p)]) if parameters else None

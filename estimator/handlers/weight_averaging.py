@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import _trainer
 from .._checks import check_number
+from .._parameters import distinct_arrays, distinct_parameters, write_weights
 from .._snapshot import put_weights
 from .._state import Ending, run_of
 from ._after_update import AfterUpdate
@@ -53,7 +53,7 @@ class WeightAveragingHandler(AfterUpdate):
     def _join_run(self, estimator: Estimator) -> None:
         run = run_of(estimator)
         self._count, self._averages = 0, {}
-        self._parameters = _trainer.matching(estimator.net, "")
+        self._parameters = distinct_parameters(estimator.net)
         stoppers = [each for each in run.handlers if isinstance(each, StoppingHandler)]
         # Taken before a resume lowers them.
         self._limits = [(estimator.max_epoch, estimator.max_batch)] + [
@@ -69,7 +69,7 @@ class WeightAveragingHandler(AfterUpdate):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count, self._averages = state["count"], {}
         for name, saved in state["averages"].items():
-            arrays = enumerate(_distinct(self._parameters[name]))
+            arrays = enumerate(distinct_arrays(self._parameters[name]))
             self._averages[name] = [saved[i % len(saved)].copyto(x.context) for i, x in arrays]
 
     def _after_update(self, estimator: Estimator) -> None:
@@ -82,12 +82,11 @@ class WeightAveragingHandler(AfterUpdate):
             if parameter._data is None or np.dtype(parameter.dtype).kind != "f":
                 continue
             wide = np.promote_types(parameter.dtype, np.float32)
-            arrays = [array.astype(wide, copy=False) for array in _distinct(parameter)]
             if name not in self._averages:
-                self._averages[name] = [array.copy() for array in arrays]
+                self._averages[name] = [array.astype(wide) for array in distinct_arrays(parameter)]
                 continue
-            for average, array in zip(self._averages[name], arrays):
-                average += (array - average) * weight
+            for average, array in zip(self._averages[name], parameter._data):
+                average += (array.as_nd_ndarray().astype(wide, copy=False) - average) * weight
 
     def _share_done(self, estimator: Estimator) -> float:
         """By whichever limit comes first."""
@@ -100,14 +99,14 @@ class WeightAveragingHandler(AfterUpdate):
     @contextmanager
     def _swapped_in(self) -> Iterator[None]:
         parameters = {self._parameters[name]: each for name, each in self._averages.items()}
-        trained = {p: [array.copy() for array in _distinct(p)] for p in parameters}
+        trained = {p: [array.copy() for array in distinct_arrays(p)] for p in parameters}
         try:
             for parameter, averages in parameters.items():
-                _trainer.write_weights(parameter, averages)
+                write_weights(parameter, averages)
             yield
         finally:
             for parameter, values in trained.items():
-                _trainer.write_weights(parameter, values)
+                write_weights(parameter, values)
 
     def _finish(self, estimator: Estimator) -> None:
         if not run_of(estimator).ends_as(Ending.PAUSE):
@@ -115,9 +114,3 @@ class WeightAveragingHandler(AfterUpdate):
                 estimator.logger.warning("WeightAveragingHandler: the run ended before its turn")
             averages = {self._parameters[name]: each for name, each in self._averages.items()}
             put_weights(estimator.trainer, averages)
-
-
-def _distinct(parameter: Any) -> list[Any]:
-    """Trained weights are alike on every device. Running statistics are each device's own."""
-    arrays = parameter._data if not parameter._differentiable else parameter._data[:1]
-    return [array.as_nd_ndarray() for array in arrays]

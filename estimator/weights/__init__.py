@@ -12,7 +12,8 @@ import numpy as np
 
 from .. import _files, _params_file
 from .._compat import mx
-from .._trainer import master_copies, structural_names
+from .._parameters import distinct_arrays, distinct_parameters, structural_names
+from .._trainer import master_copies
 from . import _matching
 from ._formats import Listing, Stored, format_of
 
@@ -32,7 +33,7 @@ def save(net: Any, path: str | os.PathLike[str]) -> None:
     """Write the weights under their structural names. The file is replaced whole or not at all."""
     path, arrays = Path(path), {}
     _, write = format_of(path)
-    for name, parameter in _matching.distinct_parameters(net).items():
+    for name, parameter in distinct_parameters(net).items():
         if parameter._data is None:
             raise ValueError(f"{name} has no value yet. Initialise the net and run it once.")
         arrays[name] = _value(parameter)
@@ -70,16 +71,16 @@ def load(
 
 def _copy(net: Any, source: Any, match: str | None, skip: bool) -> Report:
     """`load`, from another net."""
-    parameters = _matching.distinct_parameters(source).items()
+    parameters = distinct_parameters(source).items()
     arrays = {name: _value(each) for name, each in parameters if each._data is not None}
     listing = {name: Stored(array.shape, array.view) for name, array in arrays.items()}
     return _apply(*_plan(net, listing, match or "name", skip, False), skip, "the source net")
 
 
 def _value(parameter: Any) -> np.ndarray:
-    """Running statistics are averaged over devices. Trained weights are alike on all."""
-    alike = parameter.grad_req != "null" and parameter._stype == "default"
-    return (parameter._data[0] if alike else parameter._reduce()).asnumpy()
+    """The mean over devices, which would round values that are alike on all."""
+    first, *others = distinct_arrays(parameter)
+    return (parameter._reduce() if others or parameter._stype != "default" else first).asnumpy()
 
 
 @contextmanager
@@ -98,7 +99,7 @@ def _reading(path: Path) -> Iterator[None]:
 def _plan(
     net: Any, listing: Listing, match: str | None, skip: bool, tensorflow: bool
 ) -> tuple[Report, dict[Any, np.ndarray]]:
-    parameters = _matching.distinct_parameters(net)
+    parameters = distinct_parameters(net)
     if match == "order" or (match is None and _matching.is_positional(listing)):
         pairs = dict(zip(parameters, listing))
     else:

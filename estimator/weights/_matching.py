@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._compat import mx
-from .._trainer import structural_names
+from .._parameters import distinct_parameters, structural_names
 
 _TENSORFLOW_NAMES = {
     "kernel": "weight",
@@ -19,14 +19,6 @@ _TENSORFLOW_NAMES = {
     "moving_mean": "running_mean",
     "moving_variance": "running_var",
 }
-
-
-def distinct_parameters(net: Any) -> dict[str, Any]:
-    """By structural name; a shared parameter has the first of its names."""
-    names: dict[Any, str] = {}
-    for name, parameter in structural_names(net).items():
-        names.setdefault(parameter, name)
-    return {name: parameter for parameter, name in names.items()}
 
 
 def is_positional(names: Iterable[str]) -> bool:
