@@ -56,6 +56,16 @@ class Feed:
     def carries_samples_over(self) -> bool:
         return bool(getattr(self._batch_sampler, "_prev", None))
 
+    @property
+    def has_workers(self) -> bool:
+        return bool(getattr(self.data, "_num_workers", 0))
+
+    @property
+    def follows_its_sampler(self) -> bool:
+        """Whether the next pass will be just the batches that the batch sampler yields next."""
+        plain = type(self.data).__iter__ is _LOADER.__iter__
+        return plain and getattr(self.data, "_iter", None) is None  # or it has begun to load
+
     def length(self) -> int | None:
         """The batches in the next epoch, if the data tells."""
         try:
@@ -68,6 +78,13 @@ class Feed:
             return gathered(self.data, self._index_batches())
         return iter(self.data)
 
+    def loaded(self, index_batches: Iterator[Any]) -> Iterator[Any]:
+        """The loader's batches of these samples."""
+        loader = self.data
+        if self._fast and can_gather(loader):
+            return gathered(loader, index_batches)
+        return chain.from_iterable(self._loader_over(index_batches))
+
     def epoch(self, done: int) -> Iterator[Any]:
         """The batches of an epoch after the first `done`, in the order that they had."""
         if self._resumed_at is not None:
@@ -79,7 +96,7 @@ class Feed:
             return self.batches()
         if isinstance(self.data, Batches) or type(self.data).__iter__ is not _LOADER.__iter__:
             return _skip(iter(self.data), done)
-        return self._loaded(_skip(iter(self._batch_sampler), done))
+        return self.loaded(_skip(iter(self._batch_sampler), done))
 
     def state_dict(self, mid_epoch: bool) -> dict[str, Any] | None:
         """What it takes to draw the epoch under way again, or else the next one."""
@@ -90,12 +107,8 @@ class Feed:
 
     def _sizes_ahead(self) -> list[list[int]] | None:
         batching = self._batch_sampler
-        plain = type(self.data).__iter__ is _LOADER.__iter__
-        if not (
-            plain and type(batching) is mx.gluon.data.BatchSampler and self.epoch_length is not None
-        ):
-            return None
-        if getattr(self.data, "_iter", None) is not None:  # it has begun to load already
+        regular = type(batching) is mx.gluon.data.BatchSampler and self.epoch_length is not None
+        if not (regular and self.follows_its_sampler):
             return None
         full, rest = divmod(len(batching._prev) + len(self.sampler), batching._batch_size)
         return [
@@ -105,12 +118,6 @@ class Feed:
 
     def _index_batches(self) -> Iterator[Any]:
         yield from self._batch_sampler  # lazily, so that it shuffles when the loader would
-
-    def _loaded(self, index_batches: Iterator[Any]) -> Iterator[Any]:
-        loader = self.data
-        if self._fast and can_gather(loader):
-            return gathered(loader, index_batches)
-        return chain.from_iterable(self._loader_over(index_batches))
 
     def _loader_over(self, index_batches: Iterator[Any]) -> Iterator[Any]:
         # The loader takes hold of its sampler as it makes its first batch.

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from . import _fetching
 from ._compat import BACKWARD_RACES, is_a, mx
 from ._crew import IDLE, Crew
 from ._feed import Feed
 from ._listeners import Listeners, told_of_errors
 from ._random import reseed_mxnet
 from ._shards import zero_idle_gradients
-from ._state import Ending, FetchAbandoned, RunState, run_of
+from ._state import Ending, RunState, run_of
 from ._throttle import Throttle
 from ._tracking import Tracker, tracker_for
 from .handlers import EarlyStoppingHandler, ValidationHandler
@@ -65,7 +66,7 @@ def evaluate(
             run.reach("evaluation_begins")
             for handler in listeners.epoch_begin:
                 handler.epoch_begin(estimator)
-            batches = Feed(data, estimator.fast_paths).batches()
+            batches = _fetching.for_evaluation(run, Feed(data, estimator.fast_paths))
             for _ in _steps(estimator, batches, step, listeners, tracker):
                 run.reach("evaluation_batch_done")
             crew.merge([*tracker.metrics, *tracker.unlogged])
@@ -150,7 +151,7 @@ def _train_epoch(estimator: Any, run: RunState, listeners: Listeners, batch_axis
 
     exhausted = False
     if run.stop is None and not position.epoch_abandoned:
-        batches = run.crew.steps(estimator, _abandonable(run, batches))
+        batches = run.crew.steps(estimator, _fetching.for_training(run, batches))
         for ending in _steps(estimator, batches, step, listeners, run.tracker):
             position.epoch_abandoned |= bool(ending) and not run.ends_as(Ending.LIMIT)
             leaves = run.crew.leaves_epoch(run)
@@ -165,22 +166,6 @@ def _train_epoch(estimator: Any, run: RunState, listeners: Listeners, batch_axis
             run.crew.agree(run)
     if not run.ends_as(Ending.PAUSE):
         _end_epoch(estimator, run, listeners, exhausted)
-
-
-def _abandonable(run: RunState, batches: Iterator[Any]) -> Iterator[Any]:
-    """A signal to the whole job kills the loader's workers, whose batch then never comes."""
-    if not (getattr(run.feed.data, "_num_workers", 0) and run.crew.size == 1):
-        yield from batches
-        return
-    while True:
-        try:
-            run.fetching = True
-            batch = next(batches)
-        except (StopIteration, FetchAbandoned):
-            return
-        finally:
-            run.fetching = False
-        yield batch
 
 
 def _end_epoch(estimator: Any, run: RunState, listeners: Listeners, exhausted: bool) -> None:

@@ -61,6 +61,8 @@ class RunState:
     history: History = field(default_factory=History)
     stop: Stop | None = None
     proposals: dict[int, Stop] = field(default_factory=dict)
+    catches_signals: bool = False
+    signal: str | None = None  # the name of the one that was caught
     fetching: bool = False  # waiting for a batch from the loader's workers
     handlers: list[Any] = field(default_factory=list)
     crew: Crew = field(default_factory=Crew)

@@ -2,7 +2,7 @@
 # Installs the package beside each supported MXNet, Python and numpy, and tests it there.
 # Each python3.N must be on the PATH, or installed by pyenv. ROWS=regex picks rows.
 set -uo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/.." || exit
 checkout=$PWD
 failed=0
 package_for() {

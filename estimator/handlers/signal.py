@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from .._state import Ending, FetchAbandoned, RunState, run_of
+from .._state import FetchAbandoned, RunState, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:
@@ -25,35 +25,33 @@ class SignalHandler(TrainBegin, BatchEnd, EpochEnd):
     def __init__(self, signals: Iterable[int | str] = ("SIGTERM", "SIGINT")) -> None:
         given = [signals] if isinstance(signals, (int, str)) else signals
         self.signals = [_name_of(each) for each in given]
-        self._received: str | None = None
         self._run = RunState()
         self._previous: dict[signal.Signals, Any] = {}
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        self._received = None
+        run = self._run = run_of(estimator)
+        run.signal = None
         if threading.current_thread() is not threading.main_thread():
             warnings.warn(
                 "SignalHandler has no effect outside the main thread. Call fit there.", stacklevel=2
             )
             return
-        run = self._run = run_of(estimator)
-        run.unscheduled_saves = True
+        run.unscheduled_saves = run.catches_signals = True
         run.cleanup.callback(self._put_back)
         for name in self.signals:
             number = signal.Signals[name]
             self._previous.setdefault(number, signal.signal(number, self._receive))
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        if self._received:
-            estimator.stop(f"received {self._received}", resumable=True)
+        if self._run.signal:
+            estimator.stop(f"received {self._run.signal}", resumable=True)
 
     epoch_end = batch_end
 
     def _receive(self, number: int, frame: Any) -> None:
-        self._received = signal.Signals(number).name
+        self._run.signal = signal.Signals(number).name
         self._put_back()
         if self._run.fetching:
-            self._run.request_stop(f"received {self._received}", Ending.PAUSE)
             raise FetchAbandoned
 
     def _put_back(self) -> None:

@@ -274,22 +274,40 @@ def test_what_a_handler_did_to_parameters_and_its_own_accumulation(tmp_path):
     assert_same_weights(run(tmp_path / "unbroken"), run(tmp_path))
 
 
-def test_a_signal_that_also_kills_the_loaders_workers_still_saves(tmp_path):
-    code = f"""
-        import estimator, os, signal, support, time
-        from mxnet import gluon
-        os.setsid()
-        def load(index):
-            if index == 16:
-                time.sleep(1)
-                os.killpg(0, signal.SIGTERM)
-            return [x[index] for x in support.arrays()]
-        dataset = gluon.data.SimpleDataset(range(32)).transform(lambda i: tuple(load(i)))
-        data = gluon.data.DataLoader(dataset, 8, num_workers=1, prefetch=1)
-        saver = estimator.CheckpointHandler({str(tmp_path)!r})
-        listed = [estimator.handlers.SignalHandler(), saver]
-        print(support.build().fit(data, None, 1, listed).stop_reason, flush=True)
-        os.killpg(0, signal.SIGKILL)  # the pool cannot close after losing a worker
-    """
-    assert python(code=code, timeout=60).stdout == "received SIGTERM\n"
-    assert checkpoint_names(tmp_path) == ["model-epoch0batch1"]
+KILLED_LOADER = """
+    import estimator, os, signal, support, time
+    from mxnet import gluon
+    os.setsid()
+    main = os.getpid()
+    def load(index):
+        if index == {at} and os.getpid() != main:
+            time.sleep(1)
+            os.killpg(0, signal.SIGTERM)
+        return tuple(x[index] for x in support.arrays())
+    dataset = gluon.data.SimpleDataset(range(32)).transform(load)
+    doomed = gluon.data.DataLoader(dataset, 8, num_workers=1, prefetch=1)
+    saver = estimator.CheckpointHandler({folder!r})
+    kill = support.call("epoch_begin", lambda est: os.killpg(0, signal.SIGTERM))
+    listed = [estimator.handlers.SignalHandler(), saver, *[kill] * ({at} is None)]
+    history = support.build().fit({data}, 2, listed)
+    print(history.stop_reason, *history.get("validation loss", ()), sep="\\n", flush=True)
+    os.killpg(0, signal.SIGKILL)  # the pool cannot close after losing a worker
+"""
+
+
+def with_killed_loader(folder, data, at):
+    code = KILLED_LOADER.format(folder=str(folder), data=data, at=at)
+    return python(code=code, timeout=60).stdout.splitlines()
+
+
+@pytest.mark.parametrize(("at", "saved"), [(16, ["model-epoch0batch1"]), (None, [])])
+def test_a_signal_that_also_kills_the_loaders_workers_still_pauses(tmp_path, at, saved):
+    assert with_killed_loader(tmp_path, "doomed, None", at) == ["received SIGTERM"]
+    assert checkpoint_names(tmp_path) == saved
+
+
+def test_a_validation_whose_loader_loses_its_workers_is_finished_and_saved(tmp_path):
+    reason, loss = with_killed_loader(tmp_path, "support.loader(), doomed", 16)
+    assert reason == "received SIGTERM"
+    assert [float(loss)] == build().fit(loader(), loader(), 1)["validation loss"]
+    assert checkpoint_names(tmp_path) == ["model-epoch0batch4"]
