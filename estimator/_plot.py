@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import math
 import numbers
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from ._extras import require
@@ -31,6 +33,12 @@ def _literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
+def _png(drawn: Any) -> bytes:
+    file = io.BytesIO()
+    drawn.savefig(file, format="png")
+    return file.getvalue()
+
+
 def figure(series: Mapping[str, Any]) -> Any:
     drawable = {
         name: values
@@ -43,6 +51,7 @@ def figure(series: Mapping[str, Any]) -> Any:
     rows = math.ceil(len(panels) / columns)
     size = (4.2 * columns, 3.1 * rows)
     result = require("matplotlib.figure", "Plotting").Figure(size, layout="constrained")
+    result._repr_png_ = partial(_png, result)  # or a notebook shows it only once pyplot is in use
     colours: dict[str, str] = {}
     for index, (title, lines) in enumerate(panels.items(), 1):
         axes = result.add_subplot(rows, columns, index)

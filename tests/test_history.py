@@ -110,3 +110,7 @@ def test_a_missing_library_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match=r"matplotlib.*\[all\]"):
         History().plot()
+
+
+def test_a_notebook_can_show_the_plot():
+    assert History().plot()._repr_png_().startswith(b"\x89PNG")
