@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from ._compat import mx
+from ._from_numpy import from_numpy
 
 # Far above the index of any parameter.
 _FIRST_KEY = 1 << 20
+# Ahead of the gradients, whose priorities are 0 and below: a worker is waiting for the answer.
+_PRIORITY = 1
 
 
 class Engine:
@@ -33,12 +36,11 @@ class _ParameterServer(Engine):
         self._keys: dict[int, int] = {}
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        array = mx.nd.array(values, mx.cpu())
+        array = from_numpy(values, mx.cpu())
         if len(values) not in self._keys:  # a key has one length for good
             self._keys[len(values)] = _FIRST_KEY + len(self._keys)
             self._store.init(self._keys[len(values)], mx.nd.zeros_like(array))
-        self._store.push(self._keys[len(values)], array)
-        self._store.pull(self._keys[len(values)], out=array)
+        self._store.pushpull(self._keys[len(values)], array, priority=_PRIORITY)
         return array.asnumpy()
 
 
@@ -52,8 +54,11 @@ class _Horovod(Engine):
         self.rank, self.size = (group or horovod).rank(), (group or horovod).size()
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        array, name = mx.nd.array(values, mx.cpu()), f"estimator.{len(values)}"
-        return self._horovod.allreduce(array, average=False, name=name, **self._options).asnumpy()
+        array, name = from_numpy(values, mx.cpu()), f"estimator.{len(values)}"
+        self._horovod.allreduce_(
+            array, average=False, name=name, priority=_PRIORITY, **self._options
+        )
+        return array.asnumpy()
 
 
 def store_kind(trainer: Any) -> str:

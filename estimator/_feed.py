@@ -13,6 +13,8 @@ from ._fast.gather import can_gather, gathered
 from .data import Batches, ShardedSampler
 
 _LOADER = mx.gluon.data.DataLoader
+# Others may yield more or fewer than their len() says, as MXNet's IntervalSampler does.
+_TRUE_TO_LENGTH = (mx.gluon.data.SequentialSampler, mx.gluon.data.RandomSampler, ShardedSampler)
 
 
 def check_data(data: Any, name: str) -> None:
@@ -107,7 +109,9 @@ class Feed:
 
     def _sizes_ahead(self) -> list[list[int]] | None:
         batching = self._batch_sampler
-        regular = type(batching) is mx.gluon.data.BatchSampler and self.epoch_length is not None
+        regular = (
+            type(batching) is mx.gluon.data.BatchSampler and type(self.sampler) in _TRUE_TO_LENGTH
+        )
         if not (regular and self.follows_its_sampler):
             return None
         full, rest = divmod(len(batching._prev) + len(self.sampler), batching._batch_size)

@@ -8,7 +8,7 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import repeat, zip_longest
+from itertools import chain, repeat, zip_longest
 from typing import Any
 
 import numpy as np
@@ -154,13 +154,13 @@ class Team(Crew):
         limits = [run.position.batch + n for n in _batches_left(run.handlers)]
         plans, all_limits = zip(*self.gather([run.feed.batch_sizes, limits]))
         self._limits = {limit for each in all_limits for limit in each}
-        planned: Any = repeat(None)
+        planned: list[Any] = []
         run.feed.epoch_length = None
         if None not in plans:  # the sizes are known ahead, so no step needs a talk
             run.feed.epoch_length = max(sum(count for _, count in plan) for plan in plans)
             by_worker = [[size for size, count in plan for _ in range(count)] for plan in plans]
             planned = list(zip_longest(*by_worker, fillvalue=0))[run.position.batch_in_epoch :]
-        for sizes in planned:
+        for sizes in chain(planned, repeat(None)):
             batch = next(batches, IDLE)
             sizes = sizes or self.gather(_samples_in(estimator, batch))
             if not any(sizes):
@@ -173,8 +173,6 @@ class Team(Crew):
                 )
             self._samples = sizes[self.rank], sum(sizes)
             yield batch
-        if next(batches, IDLE) is not IDLE:
-            raise ValueError("The sampler yields more than its len() says. Correct its __len__.")
 
     def before_step(self, estimator: Any, batch: Any) -> None:
         if not self._has_started:

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from .._compat import NDArray, mx
+from .._from_numpy import TYPE_FLAGS, from_numpy
 from . import untouched
 
 _data = mx.gluon.data
 _is_plain_loader = untouched(_data.DataLoader, "__iter__", "_prefetch_iter")
 _is_plain_dataset = untouched(_data.ArrayDataset, "__getitem__")
-_TYPE_FLAGS = {
-    np.dtype(name): flag
-    for flag, name in enumerate(
-        ("float32", "float64", "float16", "uint8", "int32", "int8", "int64")
-    )
-}
 
 
 def can_gather(loader: Any) -> bool:
@@ -56,32 +50,17 @@ def _gather(dataset: Any, samples: Any) -> Any:
 
 def _take(field: Any, indices: np.ndarray) -> Any:
     if type(field) is np.ndarray:
-        if field.dtype not in _TYPE_FLAGS or not field.size:
+        if field.dtype not in TYPE_FLAGS or not field.size:
             return None
         # `take` would first copy the whole of an array that is not contiguous.
         rows = field.take(indices, axis=0) if field.flags.c_contiguous else field[indices]
-        return _from_numpy(np.ascontiguousarray(rows), mx.current_context())
+        return from_numpy(np.ascontiguousarray(rows), mx.current_context())
     if type(field) is (mx.np.ndarray if mx.is_np_array() else NDArray):
         shape, context = field.shape, field.context
-        if len(shape) < 2 or np.dtype(field.dtype) not in _TYPE_FLAGS:
+        if len(shape) < 2 or np.dtype(field.dtype) not in TYPE_FLAGS:
             return None
         if indices.min() < 0 or indices.max() >= shape[0]:
             return None
-        positions = _from_numpy(indices.astype(np.int64, copy=False), context)
+        positions = from_numpy(indices.astype(np.int64, copy=False), context)
         return mx.nd.take(field.as_nd_ndarray(), positions)
     return None
-
-
-def _from_numpy(array: np.ndarray, context: Any) -> Any:
-    """`mx.nd.array` for a contiguous array. That waits for all the engine's queue, unasked."""
-    library, handle, address = mx.base._LIB, ctypes.c_void_p(), ctypes.c_void_p()
-    shape, flag = (ctypes.c_uint32 * array.ndim)(*array.shape), _TYPE_FLAGS[array.dtype]
-    on_gpu = context.device_type == "gpu"
-    host = mx.cpu() if on_gpu else context
-    device = host.device_typeid, host.device_id
-    status = library.MXNDArrayCreateEx(shape, array.ndim, *device, 0, flag, ctypes.byref(handle))
-    mx.base.check_call(status)
-    result = NDArray(handle)
-    mx.base.check_call(library.MXNDArrayGetData(handle, ctypes.byref(address)))
-    ctypes.memmove(address, array.ctypes.data, array.nbytes)  # no operator knows of it yet
-    return result.as_in_context(context) if on_gpu else result

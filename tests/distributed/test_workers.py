@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ MATCHED = [
     "steered",
     "clipped",
     "stream",
+    "wrong_lengths",
     "stop",
     "end_epoch",
     "limit",
@@ -64,7 +66,7 @@ def single(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[2, 3])
 def team(request, tmp_path_factory):
-    scenarios = [*MATCHED, "time_limit", "extended", *FAILURES]
+    scenarios = [*MATCHED, "time_limit", "extended", "talks", *FAILURES]
     return results(tmp_path_factory.mktemp("team"), ENGINE, request.param, *scenarios)
 
 
@@ -95,6 +97,11 @@ def test_evaluate_on_sharded_data_gives_every_worker_the_whole_result(team, sing
 
 def test_an_epoch_that_a_longer_limit_reopens_counts_each_sample_once(team):
     assert {worker["extended"] for worker in team} == {48}
+
+
+def test_workers_talk_once_in_16_batches(team):
+    one_batch, sixty_five = team[0]["talks"]
+    assert sixty_five - one_batch == 4
 
 
 def test_only_the_first_worker_logs(team, single):
@@ -141,9 +148,7 @@ def test_the_example(tmp_path):
         ENGINE, 2, ROOT / "examples/distributed.py", "--engine", ENGINE, cwd=tmp_path
     )
     assert status == 0, output
-    first, second = (
-        float(line.split()[-1]) for line in output.splitlines() if "Accuracy on" in line
-    )
+    first, second = map(float, re.findall(r"validation data: ([\d.]+)", output))  # lines may mix
     assert first == second > 0.9
 
 

@@ -12,11 +12,12 @@ import signal
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import mxnet as mx
 from mxnet import gluon
 
-from estimator import handlers
+from estimator import _exchange, handlers
 
 from support import Lines, arrays, call, mlp, weights
 
@@ -138,6 +139,26 @@ def alone(job):
 
 def evaluate(job):
     return job.est.evaluate(job.loader(13))
+
+
+def talks(job):
+    counts = []
+    for batches in (1, 65):
+        with mock.patch.object(_exchange, "gather", wraps=_exchange.gather) as gather:
+            job.fit(train=job.loader(12 * batches), epochs=1)
+        counts.append(gather.call_count)
+        gather.reset_mock()  # its record of the calls holds the kvstore
+    return counts
+
+
+def wrong_lengths(job):
+    class Miscounting(estimator.ShardedSampler):
+        def __len__(self):
+            return super().__len__() + (20 if RANK else -10)
+
+    loader = job.loader(37)
+    loader._batch_sampler._sampler = Miscounting(37, job.trainer)
+    return job.fit(train=loader)
 
 
 def failure(job, sparse=False):
