@@ -6,7 +6,8 @@ from typing import Any
 
 from ._checks import check_handlers, check_metric_references
 from ._compat import is_a
-from ._feed import Feed, is_sharded
+from ._engines import engine_of
+from ._feed import Feed
 from .handlers import (
     GradientUpdateHandler,
     LoggingHandler,
@@ -23,7 +24,7 @@ def for_fit(estimator: Any, val_data: Any, event_handlers: Any) -> list[Any]:
         defaults.append(GradientUpdateHandler())
     if _lacks(given, MetricHandler):
         defaults.append(MetricHandler(metrics))
-    if _lacks(given, ValidationHandler) and _is_not_empty(val_data):
+    if _lacks(given, ValidationHandler) and _is_not_empty(val_data, estimator.trainer):
         defaults.append(ValidationHandler(val_data, estimator.evaluate))
     if _lacks(given, LoggingHandler):
         defaults.append(LoggingHandler(metrics=metrics))
@@ -40,10 +41,13 @@ def _lacks(handlers: list[Any], kind: type) -> bool:
     return not any(is_a(each, kind) and getattr(each, "_is_main", True) for each in handlers)
 
 
-def _is_not_empty(data: Any) -> bool:
+def _is_not_empty(data: Any, trainer: Any) -> bool:
     if data is None or data is False:
         return False
-    return hasattr(data, "shape") or is_sharded(data) or Feed(data, fast=False).length() != 0
+    if hasattr(data, "shape") or Feed(data, fast=False).length() != 0:
+        return True
+    engine = engine_of(trainer)
+    return engine is not None and engine.size > 1  # the other workers' shards may have samples
 
 
 def _in_order(given: list[Any], defaults: list[Any], known_metrics: list[Any]) -> list[Any]:

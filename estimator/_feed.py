@@ -15,6 +15,9 @@ from .data import Batches, ShardedSampler
 _LOADER = mx.gluon.data.DataLoader
 # Others may yield more or fewer than their len() says, as MXNet's IntervalSampler does.
 _TRUE_TO_LENGTH = (mx.gluon.data.SequentialSampler, mx.gluon.data.RandomSampler, ShardedSampler)
+_KEEP_SAMPLES = [  # another may leave some out
+    getattr(mx.gluon.data.dataloader, f"default_{kind}batchify_fn") for kind in ("", "mp_")
+]
 
 
 def check_data(data: Any, name: str) -> None:
@@ -107,12 +110,17 @@ class Feed:
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         self._resumed_at = state
 
+    def stateful(self) -> dict[str, Any]:
+        source = getattr(self.data, "source", None)
+        parts = {"sampler": self.sampler, "batch_sampler": self._batch_sampler, "source": source}
+        return {name: part for name, part in parts.items() if hasattr(part, "load_state_dict")}
+
     def _sizes_ahead(self) -> list[list[int]] | None:
         batching = self._batch_sampler
         regular = (
             type(batching) is mx.gluon.data.BatchSampler and type(self.sampler) in _TRUE_TO_LENGTH
         )
-        if not (regular and self.follows_its_sampler):
+        if not (regular and self.follows_its_sampler and self.data._batchify_fn in _KEEP_SAMPLES):
             return None
         full, rest = divmod(len(batching._prev) + len(self.sampler), batching._batch_size)
         return [
@@ -135,13 +143,8 @@ class Feed:
         yield first
         yield batches
 
-    def _stateful(self) -> dict[str, Any]:
-        source = getattr(self.data, "source", None)
-        parts = {"sampler": self.sampler, "batch_sampler": self._batch_sampler, "source": source}
-        return {name: part for name, part in parts.items() if hasattr(part, "load_state_dict")}
-
     def _now(self) -> dict[str, Any]:
-        state = {name: part.state_dict() for name, part in self._stateful().items()}
+        state = {name: part.state_dict() for name, part in self.stateful().items()}
         state["random"] = _random.host_state()
         state["carried_over"] = list(getattr(self._batch_sampler, "_prev", ()))
         if isinstance(self.data, Batches):
@@ -157,6 +160,6 @@ class Feed:
             _random.set_host_state(state["random"])
         if hasattr(self._batch_sampler, "_prev"):
             self._batch_sampler._prev = list(state["carried_over"])
-        for name, part in self._stateful().items():
+        for name, part in self.stateful().items():
             if name in state:
                 part.load_state_dict(state[name])

@@ -195,7 +195,7 @@ def _check_progress(estimator: Any, run: RunState) -> None:
         run.position.batch_in_epoch
         or run.stop
         or estimator.max_epoch
-        or run.feed.carries_samples_over
+        or any(run.crew.gather(run.feed.carries_samples_over))
     ):
         raise ValueError(
             f"train_data yields no batch, so batches={estimator.max_batch} can never be reached. "

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import logging
 import warnings
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, repeat, zip_longest
@@ -13,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from . import _exchange, _params_file, _trainer, _watchdog
-from ._compat import contexts_of, is_a, is_ours, mx
+from . import _exchange, _recovery, _replicas, _trainer, _watchdog
+from ._compat import contexts_of, is_a, is_ours
 from ._crew import IDLE, Crew
 from ._engines import Engine, engine_of
-from ._parameters import all_parameters
 from ._shards import length_along, zero
 from ._state import Ending, RunState, Stop, run_of
 from .batch_processor import first_input, infer_shapes
@@ -61,8 +59,8 @@ class Team(Crew):
     def __init__(self, engine: Engine, trainer: Any) -> None:
         self._engine, self._trainer = engine, trainer
         self.rank, self.size = engine.rank, engine.size
-        self._reduce = trainer._allreduce_grads
-        self._reductions = self._reductions_at_talk = self._ticks = 0
+        self._ticks = 0
+        self._logger = logging.getLogger()
         self._shared_duties: set[str] = set()
         self._talk_each_batch = self._talk_now = self._has_started = self._has_failed = False
         self._own_update = False
@@ -73,20 +71,19 @@ class Team(Crew):
     def joined(self, estimator: Any) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(_watchdog.watching(self.rank, lambda: self._ticks))
-            self._trainer._allreduce_grads = self._counted_reduce
-            stack.callback(delattr, self._trainer, "_allreduce_grads")
+            self._logger = estimator.logger
             if not self.first:
                 estimator.logger.addFilter(_errors_only)
                 stack.callback(estimator.logger.removeFilter, _errors_only)
             try:
                 self._compare_handlers(run_of(estimator))
                 yield
-                self.gather(None)  # so that an error in the last handler is heard too
             except BaseException as error:
                 if not self._has_failed:
                     with suppress(Exception):
                         self._announce(error)
                 raise
+            self.gather(None)  # so that an error in the last handler is heard too
 
     def sharing(self, duty: str) -> Crew:
         return self if duty in self._shared_duties else Crew()
@@ -96,7 +93,7 @@ class Team(Crew):
 
     def gather(self, value: Any) -> list[Any]:
         replies = self._talk(value, None)
-        for rank, (_, error, _) in enumerate(replies):
+        for rank, (_, error) in enumerate(replies):
             if error is not None:
                 raise WorkerError(f"Worker {rank} failed, so this one stops too. It had {error}")
         return [reply[0] for reply in replies]
@@ -119,22 +116,16 @@ class Team(Crew):
         stop = run.stop and [run.stop.reason, run.stop.ending.value]
         replies = self.gather([stop, run.position.epoch_abandoned])
         run.stop = None
-        for theirs, abandoned in replies:
+        for rank, (theirs, abandoned) in enumerate(replies):
             run.position.epoch_abandoned |= abandoned
             if theirs:
+                if not (stop or run.stop):  # that worker's own log is silent
+                    self._logger.warning("Worker %d stops the run: %s", rank, theirs[0])
                 run.request_stop(*Stop(theirs[0], Ending(theirs[1])))
 
     def compare_weights(self) -> None:
-        checksum = 0
-        for parameter in _trainer.trainable(self._trainer) if self._has_started else ():
-            checksum = zlib.crc32(parameter._data[0].asnumpy().tobytes(), checksum)
-        if len(set(self.gather(checksum))) > 1:
-            warnings.warn(
-                "The workers' weights differ. A handler has changed the weights or the optimizer "
-                "on some workers only, or by a value that is each worker's own.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        trained = _trainer.trainable(self._trainer) if self._has_started else []
+        _replicas.compare_weights(self, trained)
 
     def agree_after_this_batch(self) -> None:
         self._talk_now = True
@@ -197,17 +188,9 @@ class Team(Crew):
         if batch is not IDLE:
             infer_shapes(estimator, batch)
         if not run_of(estimator).resumed:
-            by_name = all_parameters(estimator)
-            ready = {name: p for name, p in by_name.items() if p._data is not None and self.first}
-            values = self.broadcast({name: p._data[0].asnumpy() for name, p in ready.items()})
-            if values.keys() != by_name.keys():
-                raise ValueError(
-                    f"The first worker has no weights for {sorted(by_name.keys() - values.keys())}"
-                    ". Build the same net on every worker, and give the first at least one batch."
-                )
-            for name, value in () if self.first else values.items():
-                by_name[name]._load_init(_params_file.as_mxnet(value), None)
-            self.gather(None)
+            _replicas.send_weights(self, estimator)
+            _replicas.send_optimizer(self, self._trainer)
+        self.gather(None)  # no worker takes a step until all are able to
         _trainer.start(self._trainer)
         self._has_started = True
 
@@ -225,33 +208,21 @@ class Team(Crew):
         self._talk_each_batch = any(reply[1] for reply in replies)
         self._own_update = any(reply[2] for reply in replies)
 
-    def _counted_reduce(self) -> None:
-        self._reductions += 1
-        self._reduce()
-
     def _talk(self, value: Any, error: str | None) -> list[Any]:
-        replies = _exchange.gather(self._engine, [value, error, self._reductions])
-        self.tick()
-        self._reductions_at_talk = self._reductions
-        if any(reply[1] is not None for reply in replies):
-            self._has_failed = True
-            self._reduce_until(max(reply[2] for reply in replies))
-            with suppress(mx.MXNetError):
-                mx.nd.waitall()  # at exit the engine would drop them, unsent
+        with _recovery.signals_held():
+            replies = _exchange.gather(self._engine, [value, error])
+            self.tick()
+            if any(reply[1] is not None for reply in replies):
+                self._has_failed = True
+                if self._has_started:
+                    _recovery.align(self._trainer, self.rank, self.size)
         return replies
 
     def _announce(self, error: BaseException) -> None:
         """Serve every step that the others may take before they next listen, then tell them."""
         if self._has_started:
-            self._reduce_until(self._reductions_at_talk + TALK_PERIOD + 1)
+            _recovery.serve(self._trainer, 2 * TALK_PERIOD)  # the engine may have skipped some
         self._talk(None, f"{type(error).__name__}: {error}")
-
-    def _reduce_until(self, count: int) -> None:
-        """A reduction that some worker lacks would keep the rest from ever exiting."""
-        for _ in range(count - self._reductions):
-            for parameter in _trainer.trainable(self._trainer):
-                parameter.zero_grad()
-            self._counted_reduce()
 
 
 def _errors_only(record: logging.LogRecord) -> bool:

@@ -59,6 +59,28 @@ def set_states(trainer: Any, states: dict[int, Any], counts: Iterable[dict[int, 
         updater.states_synced = dict.fromkeys(states, False)
 
 
+def _tunable(trainer: Any) -> dict[str, Any]:
+    parts = {
+        "optimizer": trainer.optimizer,
+        "scheduler": trainer.optimizer.lr_scheduler,
+        "loss_scaler": getattr(trainer, "_amp_loss_scaler", None),
+    }
+    return {name: part for name, part in parts.items() if hasattr(part, "__dict__")}
+
+
+def settings(trainer: Any) -> dict[str, dict[str, Any]]:
+    """The numbers that the optimizer, its scheduler and the loss scaler hold."""
+    return {
+        name: {key: x for key, x in vars(part).items() if isinstance(x, (int, float, np.number))}
+        for name, part in _tunable(trainer).items()
+    }
+
+
+def set_settings(trainer: Any, numbers: dict[str, dict[str, Any]]) -> None:
+    for name, part in _tunable(trainer).items():
+        vars(part).update(numbers.get(name, {}))
+
+
 def renew_kvstore(trainer: Any) -> None:
     """Make a local kvstore that updates weights anew, from the weights that the net has now."""
     states = trainer._kvstore._updater.states
@@ -74,8 +96,8 @@ def renew_kvstore(trainer: Any) -> None:
 
 def update_on_devices(trainer: Any, need: str) -> None:
     """Have weights updated where they lie, and not in the kvstore. The result is the same."""
-    settings, started = trainer._kvstore_params, trainer._kv_initialized
-    store = settings["kvstore"]
+    options, started = trainer._kvstore_params, trainer._kv_initialized
+    store = options["kvstore"]
     kind = store_kind(trainer)
     single = isinstance(store, str) and len(contexts_of(trainer)) == 1 and "dist" not in kind
     if not trainer._contains_sparse_weight and (
@@ -84,7 +106,7 @@ def update_on_devices(trainer: Any, need: str) -> None:
         return
     if (
         trainer._contains_sparse_weight
-        or settings["update_on_kvstore"]
+        or options["update_on_kvstore"]
         or "async" in kind
         or (started and not (isinstance(store, str) and "dist" not in kind))
         or ("dist" in kind and trainer._contains_sparse_grad)
@@ -94,13 +116,13 @@ def update_on_devices(trainer: Any, need: str) -> None:
             "gluon.Trainer with update_on_kvstore=False, a synchronous kvstore and dense weights."
         )
     uneven = isinstance(trainer.optimizer, (mx.optimizer.Nadam, mx.optimizer.SGLD))
-    if uneven and len(contexts_of(trainer)) > 1 and settings["update_on_kvstore"] is None:
+    if uneven and len(contexts_of(trainer)) > 1 and options["update_on_kvstore"] is None:
         raise ValueError(
             f"{need} needs each device to update its own weights, and with "
             f"{type(trainer.optimizer).__name__} the devices would drift apart. "
             "Use another optimizer, or one context."
         )
-    settings["update_on_kvstore"] = False
+    options["update_on_kvstore"] = False
     if started:
         renew_kvstore(trainer)
 

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import _params_file, _random
+from .. import _params_file, _random, _trainer
 from .._codec import can_encode
 from .._compat import is_ours
 from .._crew import Crew
+from .._feed import Feed
 from .._parameters import all_parameters, structural_names, trainer_parameters
 from .._snapshot import host_copies, put_weights
 from .._state import Ending, Position, run_of
@@ -32,10 +33,11 @@ def capture(estimator: Any) -> dict[str, Any]:
         "history": run.history._as_dict(),
         "random": _random.host_state(),
         "data": run.feed.state_dict(mid_epoch=run.position.batch_in_epoch > 0),
-        "settings": {name: _numbers(part) for name, part in _tunable(estimator.trainer)},
+        "settings": _trainer.settings(estimator.trainer),  # a later handler may have changed them
         "parameters": _parameter_changes(estimator),
         "metrics": {name: _metric_state(metric) for name, metric in _metrics(estimator)},
         "handlers": _saveable({name: each.state_dict() for name, each in _stateful(estimator)}),
+        "samplers": _saveable({name: each.state_dict() for name, each in _samplers(estimator)}),
     }
 
 
@@ -109,8 +111,7 @@ def restore_model(estimator: Any, state: dict[str, Any]) -> None:
             setattr(parameters[name], key, settings[key])
         for saved, grad in zip(settings.get("gradients", ()), parameters[name]._grad or ()):
             saved.copyto(grad)
-    for name, part in _tunable(estimator.trainer):
-        vars(part).update(state["settings"].get(name, {}))
+    _trainer.set_settings(estimator.trainer, state["settings"])
 
 
 def restore_handlers(estimator: Any, state: dict[str, Any]) -> None:
@@ -132,6 +133,9 @@ def restore_rest(estimator: Any, state: dict[str, Any]) -> None:
         for metric in (*estimator.train_metrics, *run.tracker.unlogged):
             metric.reset()  # the first worker has everyone's counts, and they are merged again
     restore_handlers(estimator, state)
+    for name, sampler in _samplers(estimator):
+        if name in state.get("samplers", ()):
+            sampler.load_state_dict(state["samplers"][name])
     run.history._load(state["history"])
     _random.set_host_state(state["random"])
 
@@ -168,6 +172,14 @@ def _stateful(estimator: Any) -> Iterator[tuple[str, Any]]:
     return _numbered(handlers, [type(handler).__name__ for handler in handlers])
 
 
+def _samplers(estimator: Any) -> Iterator[tuple[str, Any]]:
+    """Those of the validation data. The training data's go with its position."""
+    run = run_of(estimator)
+    sets = [handler.val_data for handler in run.handlers if hasattr(handler, "val_data")]
+    parts = [part for data in sets for part in Feed(data, fast=False).stateful().values()]
+    return _numbered(parts, [type(part).__name__ for part in parts])
+
+
 def _metrics(estimator: Any) -> Iterator[tuple[str, Any]]:
     unlogged = run_of(estimator).tracker.unlogged
     metrics = [*estimator.train_metrics, *estimator.val_metrics, *unlogged]
@@ -183,17 +195,3 @@ def _metric_state(metric: Any) -> dict[str, Any]:
         attributes = vars(metric).items()
         state["attributes"] = {k: v for k, v in attributes if k != "name" and can_encode(v)}
     return state
-
-
-def _tunable(trainer: Any) -> Iterator[tuple[str, Any]]:
-    parts = {
-        "optimizer": trainer.optimizer,
-        "scheduler": trainer.optimizer.lr_scheduler,
-        "loss_scaler": getattr(trainer, "_amp_loss_scaler", None),
-    }
-    return ((name, part) for name, part in parts.items() if hasattr(part, "__dict__"))
-
-
-def _numbers(part: Any) -> dict[str, Any]:
-    """A handler that runs after the files are written may yet change these."""
-    return {name: x for name, x in vars(part).items() if isinstance(x, (int, float, np.number))}

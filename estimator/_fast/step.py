@@ -19,7 +19,7 @@ from .._shards import arrays_in
 from . import untouched
 
 _SGD, _ADAM, _TRAINER = mx.optimizer.SGD, mx.optimizer.Adam, mx.gluon.Trainer
-_is_plain_trainer = untouched(_TRAINER, "step", "_update")  # the reduction is called, not repeated
+_is_plain_trainer = untouched(_TRAINER, "step", "_update", "_allreduce_grads")
 _is_plain_updater = untouched(mx.optimizer.Updater, "__call__")
 _is_plain_sgd = untouched(_SGD, "update", "update_multi_precision", "_update_impl")
 _is_plain_adam = untouched(_ADAM, "update", "update_multi_precision")

@@ -24,13 +24,22 @@ MATCHED = [
     "clipped",
     "stream",
     "wrong_lengths",
+    "dropped_samples",
+    "empty_validation_shard",
     "stop",
     "end_epoch",
     "limit",
     "alone",
     "evaluate",
 ]
-FAILURES = ["failure", "failure_in_data"]
+FAILURES = {
+    "failure": "ZeroDivisionError",
+    "failure_in_data": "ZeroDivisionError",
+    "failure_after_resume": "ZeroDivisionError",
+    "interrupt_in_a_talk": "KeyboardInterrupt",
+    "failure_in_engine": "MXNetError",
+    "failure_in_engine_before_a_talk": "MXNetError",
+}
 pytestmark = pytest.mark.xdist_group("workers")
 
 
@@ -66,11 +75,11 @@ def single(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[2, 3])
 def team(request, tmp_path_factory):
-    scenarios = [*MATCHED, "time_limit", "extended", "talks", *FAILURES]
+    scenarios = [*MATCHED, "time_limit", "extended", "talks", *FAILURES, "after_failures"]
     return results(tmp_path_factory.mktemp("team"), ENGINE, request.param, *scenarios)
 
 
-@pytest.mark.parametrize("scenario", [*MATCHED[:-1], "time_limit"])
+@pytest.mark.parametrize("scenario", [*MATCHED[:-1], "time_limit", "after_failures"])
 def test_workers_keep_the_same_weights_and_history_bit_for_bit(team, scenario):
     for other in team[1:]:
         for part in ("weights", "reason"):
@@ -108,6 +117,10 @@ def test_only_the_first_worker_logs(team, single):
     assert [worker["plain"]["lines"] for worker in team][:2] == [single["plain"]["lines"], 0]
 
 
+def test_the_first_worker_logs_the_stop_of_another(team):
+    assert team[0]["stop"]["stops"] == [f"Worker {len(team) - 1} stops the run: enough"]
+
+
 def test_a_stop_that_the_clock_decides_is_heard_within_a_few_batches(team):
     assert team[0]["time_limit"]["history"]["training loss"]["batches"] == [16]
 
@@ -115,7 +128,7 @@ def test_a_stop_that_the_clock_decides_is_heard_within_a_few_batches(team):
 @pytest.mark.parametrize("scenario", FAILURES)
 def test_a_worker_that_raises_ends_the_others(team, scenario):
     *others, last = (worker[scenario] for worker in team)
-    assert last.startswith("ZeroDivisionError")
+    assert last.startswith(FAILURES[scenario])
     assert all(f"Worker {len(others)} failed" in each and last in each for each in others)
 
 

@@ -6,6 +6,7 @@ It runs each scenario in turn, and writes what came of them to FOLDER/RANK.json.
 
 import estimator  # noqa: I001
 
+import itertools
 import json
 import os
 import signal
@@ -60,14 +61,17 @@ class Job:
         return gluon.data.DataLoader(dataset, whole_batch // SIZE, sampler=sampler)
 
     def fit(self, *listed, train=None, validation=13, epochs=3):
+        if isinstance(validation, int):
+            validation = self.loader(validation, shuffle=True)
         # 37 samples end in a batch of one, which leaves every worker but the first idle.
         train = train or self.loader(37, shuffle=True)
-        history = self.est.fit(train, self.loader(validation), epochs, listed)
+        history = self.est.fit(train, validation, epochs, listed)
         return {
             "history": history._as_dict(),
             "reason": history.stop_reason,
             "weights": {name: value.tolist() for name, value in weights(self.net).items()},
             "lines": len(self.est.logger.handlers[0].lines),
+            "stops": [x for x in self.est.logger.handlers[0].lines if "stops the run" in x][-1:],
         }
 
 
@@ -141,6 +145,21 @@ def evaluate(job):
     return job.est.evaluate(job.loader(13))
 
 
+def empty_validation_shard(job):
+    dataset = gluon.data.ArrayDataset(*(x[: 13 * (RANK == SIZE - 1)] for x in arrays(13)))
+    return job.fit(validation=gluon.data.DataLoader(dataset, 4))
+
+
+def dropped_samples(job):
+    def without_class_0(samples):
+        fields = zip(*[sample for sample in samples if sample[1]])
+        return [mx.nd.array(field) for field in fields]
+
+    loader = job.loader(72, whole_batch=36)
+    loader._batchify_fn = without_class_0
+    return job.fit(train=loader)
+
+
 def talks(job):
     counts = []
     for batches in (1, 65):
@@ -161,16 +180,15 @@ def wrong_lengths(job):
     return job.fit(train=loader)
 
 
-def failure(job, sparse=False):
+def failed(job, *listed, **options):
     try:
-        if sparse:  # with no handler of the user's own, the others are many steps from a talk
-            loader = job.loader(240)
-            loader._dataset = Failing(loader._dataset)
-            job.fit(train=loader)
-        else:
-            job.fit(after_batch(job, 2, lambda est: 1 / 0))
-    except Exception as error:
+        job.fit(*listed, **options)
+    except BaseException as error:
         return f"{type(error).__name__}: {error}"
+
+
+def failure(job):
+    return failed(job, after_batch(job, 2, lambda est: 1 / 0))
 
 
 class Failing(gluon.data.SimpleDataset):
@@ -178,8 +196,56 @@ class Failing(gluon.data.SimpleDataset):
         return super().__getitem__(index) if index < 40 or RANK < SIZE - 1 else 1 / 0
 
 
-def failure_in_data(job):
-    return failure(job, sparse=True)
+# With no handler of the user's own, the others are many steps from a talk.
+
+
+def failure_in_data(job, *listed):
+    loader = job.loader(240)
+    loader._dataset = Failing(loader._dataset)
+    return failed(job, *listed, train=loader)
+
+
+def failure_after_resume(job):
+    def saver():
+        return handlers.CheckpointHandler(FOLDER / "failing", resume_from_checkpoint=True)
+
+    job.est.fit(job.loader(240), batches=5, event_handlers=saver())
+    return failure_in_data(job, saver())
+
+
+def failure_in_engine(job, at=3):
+    calls = itertools.count(1)
+
+    class Loss(gluon.loss.SoftmaxCrossEntropyLoss):
+        def __call__(self, pred, label):
+            if next(calls) == at and RANK == SIZE - 1:
+                pred = mx.nd.take(pred, mx.nd.full(len(pred), 99), mode="raise")
+            return super().__call__(pred, label)
+
+    with mock.patch.object(job.est, "loss", Loss()):
+        return failed(job, train=job.loader(480))
+
+
+def failure_in_engine_before_a_talk(job):
+    return failure_in_engine(job, at=16)
+
+
+def interrupt_in_a_talk(job):
+    total = _exchange._total
+
+    def interrupted(engine, length, *arguments):
+        if length == _exchange._CHUNK and job.trainer.optimizer.num_update > start:
+            os.kill(os.getpid(), signal.SIGINT)
+        return total(engine, length, *arguments)
+
+    start = job.trainer.optimizer.num_update
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    with mock.patch.object(_exchange, "_total", interrupted if RANK == SIZE - 1 else total):
+        return failed(job)
+
+
+def after_failures(job):
+    return job.fit()
 
 
 def resumable(job, kill_after=None):
