@@ -45,6 +45,9 @@ class Crew:
     def compare_weights(self) -> None:
         """Warn if the workers' weights have drifted apart."""
 
+    def share_order(self, data: Any) -> None:
+        """Have all shuffle `data` alike, though an error or a peek took some a pass further."""
+
     def agree_after_this_batch(self) -> None:
         """Ask for `leaves_epoch` to agree now, if it would not anyway."""
 

@@ -33,6 +33,12 @@ def is_sharded(data: Any) -> bool:
     return isinstance(Feed(data, fast=False).sampler, ShardedSampler)
 
 
+def sharded_sampler(data: Any) -> ShardedSampler | None:
+    """That of a loader, or of the loader inside `Batches`."""
+    sampler = Feed(data.source if isinstance(data, Batches) else data, fast=False).sampler
+    return sampler if isinstance(sampler, ShardedSampler) else None
+
+
 def _skip(iterator: Iterator[Any], count: int) -> Iterator[Any]:
     deque(islice(iterator, count), maxlen=0)
     return iterator

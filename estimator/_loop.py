@@ -66,6 +66,7 @@ def evaluate(
             run.reach("evaluation_begins")
             for handler in listeners.epoch_begin:
                 handler.epoch_begin(estimator)
+            crew.share_order(data)
             batches = _fetching.for_evaluation(run, Feed(data, estimator.fast_paths))
             for _ in _steps(estimator, batches, step, listeners, tracker):
                 run.reach("evaluation_batch_done")
@@ -135,6 +136,7 @@ def _train_epoch(estimator: Any, run: RunState, listeners: Listeners, batch_axis
     run.tracker.reset()
     for handler in listeners.epoch_begin:
         handler.epoch_begin(estimator)
+    run.crew.share_order(run.feed.data)
     batches = run.feed.epoch(position.batch_in_epoch)
     run.reach("positioned")
     run.crew.agree(run)

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from . import _exchange, _recovery, _replicas, _trainer, _watchdog
+from . import _exchange, _replicas, _trainer, _watchdog
 from ._compat import contexts_of, is_a, is_ours
 from ._crew import IDLE, Crew
 from ._engines import Engine, engine_of
+from ._feed import sharded_sampler
+from ._recovery import Recovery, signals_held
 from ._shards import length_along, zero
 from ._state import Ending, RunState, Stop, run_of
 from .batch_processor import first_input, infer_shapes
@@ -37,7 +39,9 @@ def crew_for(trainer: Any) -> Crew:
         return Crew()
     try:
         if trainer._compression_params:
-            raise ValueError("Agreement among workers cannot work with compression_params set.")
+            raise ValueError(
+                "Agreement among workers cannot work with compression_params. Leave them out."
+            )
         _trainer.update_on_devices(trainer, "Agreement among workers")
     except ValueError as error:
         warnings.warn(
@@ -81,7 +85,7 @@ class Team(Crew):
             except BaseException as error:
                 if not self._has_failed:
                     with suppress(Exception):
-                        self._announce(error)
+                        self._talk(None, f"{type(error).__name__}: {error}")
                 raise
             self.gather(None)  # so that an error in the last handler is heard too
 
@@ -92,7 +96,7 @@ class Team(Crew):
         self._ticks += 1
 
     def gather(self, value: Any) -> list[Any]:
-        replies = self._talk(value, None)
+        replies = self._talk(value)
         for rank, (_, error) in enumerate(replies):
             if error is not None:
                 raise WorkerError(f"Worker {rank} failed, so this one stops too. It had {error}")
@@ -126,6 +130,12 @@ class Team(Crew):
     def compare_weights(self) -> None:
         trained = _trainer.trainable(self._trainer) if self._has_started else []
         _replicas.compare_weights(self, trained)
+
+    def share_order(self, data: Any) -> None:
+        sampler = sharded_sampler(data)
+        passes = max(self.gather(0 if sampler is None else sampler._epoch))
+        if sampler is not None:
+            sampler._epoch = passes
 
     def agree_after_this_batch(self) -> None:
         self._talk_now = True
@@ -208,21 +218,21 @@ class Team(Crew):
         self._talk_each_batch = any(reply[1] for reply in replies)
         self._own_update = any(reply[2] for reply in replies)
 
-    def _talk(self, value: Any, error: str | None) -> list[Any]:
-        with _recovery.signals_held():
+    def _talk(self, value: Any, error: str | None = None) -> list[Any]:
+        with signals_held():
+            recovery = None
+            if error is not None and self._has_started:
+                # The others may take a period's steps before they next listen, and the engine
+                # may have skipped some of ours.
+                recovery = Recovery(self._trainer)
+                recovery.serve(2 * TALK_PERIOD)
             replies = _exchange.gather(self._engine, [value, error])
             self.tick()
             if any(reply[1] is not None for reply in replies):
                 self._has_failed = True
                 if self._has_started:
-                    _recovery.align(self._trainer, self.rank, self.size)
+                    (recovery or Recovery(self._trainer)).align(self.rank, self.size)
         return replies
-
-    def _announce(self, error: BaseException) -> None:
-        """Serve every step that the others may take before they next listen, then tell them."""
-        if self._has_started:
-            _recovery.serve(self._trainer, 2 * TALK_PERIOD)  # the engine may have skipped some
-        self._talk(None, f"{type(error).__name__}: {error}")
 
 
 def _errors_only(record: logging.LogRecord) -> bool:

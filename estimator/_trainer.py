@@ -113,7 +113,8 @@ def update_on_devices(trainer: Any, need: str) -> None:
     ):
         raise ValueError(
             f"{need} cannot work while the trainer updates weights in its kvstore. Create a new "
-            "gluon.Trainer with update_on_kvstore=False, a synchronous kvstore and dense weights."
+            "gluon.Trainer with update_on_kvstore=False, a synchronous kvstore and dense weights. "
+            "On a parameter server, gradients must be dense too: sparse_grad=False."
         )
     uneven = isinstance(trainer.optimizer, (mx.optimizer.Nadam, mx.optimizer.SGLD))
     if uneven and len(contexts_of(trainer)) > 1 and options["update_on_kvstore"] is None:

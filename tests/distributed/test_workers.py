@@ -25,6 +25,7 @@ MATCHED = [
     "stream",
     "wrong_lengths",
     "dropped_samples",
+    "peeked",
     "empty_validation_shard",
     "stop",
     "end_epoch",
@@ -36,6 +37,7 @@ FAILURES = {
     "failure": "ZeroDivisionError",
     "failure_in_data": "ZeroDivisionError",
     "failure_after_resume": "ZeroDivisionError",
+    "failure_before_thawing": "ZeroDivisionError",
     "interrupt_in_a_talk": "KeyboardInterrupt",
     "failure_in_engine": "MXNetError",
     "failure_in_engine_before_a_talk": "MXNetError",
@@ -61,9 +63,9 @@ def launch(engine, workers, *arguments, cwd=None, **extra):
     return job.returncode, output
 
 
-def results(folder, engine, workers, *scenarios):
+def results(folder, engine, workers, *scenarios, **extra):
     folder.mkdir(exist_ok=True)
-    status, output = launch(engine, workers, WORKER, engine, folder, *scenarios)
+    status, output = launch(engine, workers, WORKER, engine, folder, *scenarios, **extra)
     assert status == 0, output
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(workers)]
 
@@ -130,6 +132,14 @@ def test_a_worker_that_raises_ends_the_others(team, scenario):
     *others, last = (worker[scenario] for worker in team)
     assert last.startswith(FAILURES[scenario])
     assert all(f"Worker {len(others)} failed" in each and last in each for each in others)
+
+
+@pytest.mark.skipif(ENGINE != "horovod", reason="these are settings of Horovod")
+def test_workers_recover_with_grouped_and_compressed_gradients(tmp_path):
+    scenarios = "failure_in_engine", "failure_in_data", "after_failures"
+    first, *others = results(tmp_path, ENGINE, 4, *scenarios, GROUPED_AND_COMPRESSED="1")
+    assert "Worker 3 failed" in first["failure_in_engine"]
+    assert all(x["after_failures"]["weights"] == first["after_failures"]["weights"] for x in others)
 
 
 def test_a_killed_job_resumes_exactly_without_a_shared_disk(tmp_path):

@@ -43,7 +43,7 @@ class Job:
         self.net.initialize(mx.init.Xavier())
         arguments = self.net.collect_params(), "sgd", {"learning_rate": 0.1, "momentum": 0.9}
         if ENGINE == "horovod":
-            self.trainer = hvd.DistributedTrainer(*arguments)
+            self.trainer = hvd.DistributedTrainer(*arguments, **options)
         else:
             self.trainer = gluon.Trainer(*arguments, kvstore=STORE, **options)
         metrics = [
@@ -145,6 +145,13 @@ def evaluate(job):
     return job.est.evaluate(job.loader(13))
 
 
+def peeked(job):
+    loaders = job.loader(37, shuffle=True), job.loader(13, shuffle=True)
+    for loader in loaders * (RANK == SIZE - 1):
+        next(iter(loader))
+    return job.fit(train=loaders[0], validation=loaders[1])
+
+
 def empty_validation_shard(job):
     dataset = gluon.data.ArrayDataset(*(x[: 13 * (RANK == SIZE - 1)] for x in arrays(13)))
     return job.fit(validation=gluon.data.DataLoader(dataset, 4))
@@ -230,6 +237,20 @@ def failure_in_engine_before_a_talk(job):
     return failure_in_engine(job, at=16)
 
 
+def failure_before_thawing(job):
+    layer, epochs = job.net[0].collect_params(), itertools.count()
+
+    def thaw():
+        if next(epochs):
+            layer.setattr("grad_req", "write" if RANK < SIZE - 1 else 1 / 0)
+
+    layer.setattr("grad_req", "null")
+    try:
+        return failed(job, handlers.on("batch_begin")(thaw))
+    finally:
+        layer.setattr("grad_req", "write")
+
+
 def interrupt_in_a_talk(job):
     total = _exchange._total
 
@@ -278,6 +299,8 @@ def main():
     names = sys.argv[3:]
     if names[0] in ("resumable", "killed"):
         job = Job(layers=True, seed=5)
+    elif "GROUPED_AND_COMPRESSED" in os.environ:
+        job = Job(num_groups=2, compression=hvd.Compression.fp16, gradient_predivide_factor=3.0)
     else:
         job = Job(**({"update_on_kvstore": True} if names[0] == "unsupported" else {}))
     results = {name: globals()[name](job) for name in names}
