@@ -8,6 +8,9 @@ from typing import Any
 
 from ._compat import mx
 
+# What a handler may change of a parameter, besides its values.
+SETTINGS = ("grad_req", "lr_mult", "wd_mult")
+
 
 def structural_names(net: Any) -> dict[str, Any]:
     """Parameters by their place in the net, such as "0.weight". No layer counter is in these."""

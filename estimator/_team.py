@@ -84,8 +84,11 @@ class Team(Crew):
                 yield
             except BaseException as error:
                 if not self._has_failed:
+                    cause = f"{type(error).__name__}: {error}"
+                    # Now, for if another worker is dead, this one never gets to raise it.
+                    estimator.logger.error("Worker %d failed with %s", self.rank, cause)
                     with suppress(Exception):
-                        self._talk(None, f"{type(error).__name__}: {error}")
+                        self._talk(None, cause)
                 raise
             self.gather(None)  # so that an error in the last handler is heard too
 

@@ -17,12 +17,10 @@ from .._codec import can_encode
 from .._compat import is_ours
 from .._crew import Crew
 from .._feed import Feed
-from .._parameters import all_parameters, structural_names, trainer_parameters
+from .._parameters import SETTINGS, all_parameters, structural_names, trainer_parameters
 from .._snapshot import host_copies, put_weights
 from .._state import Ending, Position, run_of
 from ..metrics._base import Compiled
-
-_SETTINGS = ("grad_req", "lr_mult", "wd_mult")
 
 
 def capture(estimator: Any) -> dict[str, Any]:
@@ -48,7 +46,7 @@ def note_parameters(estimator: Any) -> None:
 
 def _parameter_settings(estimator: Any) -> dict[str, dict[str, Any]]:
     parameters = trainer_parameters(estimator).items()
-    return {name: {key: getattr(p, key) for key in _SETTINGS} for name, p in parameters}
+    return {name: {key: getattr(p, key) for key in SETTINGS} for name, p in parameters}
 
 
 def _parameter_changes(estimator: Any) -> dict[str, dict[str, Any]]:
@@ -107,7 +105,7 @@ def restore_model(estimator: Any, state: dict[str, Any]) -> None:
             weights[parameters[name]] = values
     put_weights(estimator.trainer, weights, masters=False)
     for name, settings in state["parameters"].items():
-        for key in _SETTINGS:
+        for key in SETTINGS:
             setattr(parameters[name], key, settings[key])
         for saved, grad in zip(settings.get("gradients", ()), parameters[name]._grad or ()):
             saved.copyto(grad)

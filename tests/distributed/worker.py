@@ -245,10 +245,7 @@ def failure_before_thawing(job):
             layer.setattr("grad_req", "write" if RANK < SIZE - 1 else 1 / 0)
 
     layer.setattr("grad_req", "null")
-    try:
-        return failed(job, handlers.on("batch_begin")(thaw))
-    finally:
-        layer.setattr("grad_req", "write")
+    return failed(job, handlers.on("batch_begin")(thaw))  # the next run must thaw the last one's
 
 
 def interrupt_in_a_talk(job):
