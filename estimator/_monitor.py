@@ -10,7 +10,7 @@ from typing import Any
 
 from . import metrics as compiled
 from ._compat import mx_metric
-from ._state import RunState, run_of
+from ._state import Ending, RunState, run_of
 from ._tracking import has_data, read, tracker_for
 from .history import no_such_name, plain
 
@@ -197,6 +197,8 @@ class Monitor:
             )
 
     def _warn_if_never_measured(self) -> None:
+        if self._run.ends_as(Ending.PAUSE):  # its first measurement may be yet to come
+            return
         if self._scheduled and not (self._measured or self._run.history.get(self.name)):
             self._warn()
 

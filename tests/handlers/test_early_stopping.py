@@ -92,6 +92,14 @@ def test_a_monitor_that_is_never_updated_gets_a_warning(monitor):
         assert epochs_run(build(), ours.EarlyStoppingHandler(monitor)) == 12
 
 
+def test_a_pause_before_the_first_validation_does_not_blame_the_monitor(recwarn):
+    pause = call("batch_end", lambda est, **_: est.stop("paused", resumable=True))
+    handlers = [pause, ours.EarlyStoppingHandler("validation loss")]
+    history = build().fit(loader(), loader(), 2, handlers)
+    assert history.stop_reason == "paused"
+    assert not any("is not updated" in str(each.message) for each in recwarn)
+
+
 def test_a_misspelt_name_fails_before_training():
     est = build()
     with pytest.raises(ValueError, match="No metric is named 'val_acc'.*'validation accuracy'"):
