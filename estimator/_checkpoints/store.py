@@ -56,6 +56,10 @@ def _checksum(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
+def _only_version_changed(manifest: dict[str, Any]) -> bool:
+    return manifest.get("checksum") == _checksum({**manifest, "format": FORMAT})
+
+
 class Store:
     def __init__(self, folder: str | os.PathLike[str], prefix: str) -> None:
         directory, self.prefix = os.path.split(os.path.join(folder, prefix))
@@ -99,8 +103,7 @@ class Store:
             version = manifest["format"]
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise Damaged(f"{path.name} is not a readable manifest ({error})") from None
-        only_version_changed = manifest.get("checksum") == _checksum({**manifest, "format": FORMAT})
-        if type(version) is int and version > FORMAT and not only_version_changed:
+        if type(version) is int and version > FORMAT and not _only_version_changed(manifest):
             raise ValueError(
                 f"{path} has format version {version}, which is newer than the version {FORMAT} "
                 "that this release reads. Upgrade gluon-estimator."

@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from estimator import _codec as codec
+from estimator._checkpoints import store
 
 from support import (
     Crash,
@@ -196,10 +197,16 @@ def edit_manifests(folder, edit):
         path.write_text(json.dumps(edit(json.loads(path.read_text()))))
 
 
+def from_a_later_release(manifest):
+    newer = {**manifest, "format": 2}
+    return {**newer, "checksum": store._checksum(newer)}
+
+
 @pytest.mark.filterwarnings("ignore:Skipping the checkpoint")
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
+        (from_a_later_release, "version 2, which is newer.*Upgrade"),
         (lambda manifest: {"format": 2}, "version 2, which is newer.*Upgrade"),
         (lambda manifest: {**manifest, "format": 3}, "has been changed"),  # one flipped bit
         (lambda manifest: {**manifest, "files": {"/../../x": {}}}, "No checkpoint .* is usable"),
