@@ -72,10 +72,14 @@ class Feed:
         return bool(getattr(self.data, "_num_workers", 0))
 
     @property
+    def _is_plain_loader(self) -> bool:
+        return type(self.data).__iter__ is _LOADER.__iter__
+
+    @property
     def follows_its_sampler(self) -> bool:
         """Whether the next pass will be just the batches that the batch sampler yields next."""
-        plain = type(self.data).__iter__ is _LOADER.__iter__
-        return plain and getattr(self.data, "_iter", None) is None  # or it has begun to load
+        has_begun_to_load = getattr(self.data, "_iter", None) is not None
+        return self._is_plain_loader and not has_begun_to_load
 
     def length(self) -> int | None:
         """The batches in the next epoch, if the data tells."""
@@ -105,7 +109,7 @@ class Feed:
         self.epoch_length, self.batch_sizes = self.length(), self._sizes_ahead()
         if not done:
             return self.batches()
-        if isinstance(self.data, Batches) or type(self.data).__iter__ is not _LOADER.__iter__:
+        if not self._is_plain_loader:
             return _skip(iter(self.data), done)
         return self.loaded(_skip(iter(self._batch_sampler), done))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._compat import NDArray, mx
+from ._compat import IS_MXNET_2, NDArray, mx
 
 TYPE_FLAGS = {
     np.dtype(name): flag
@@ -19,7 +19,7 @@ TYPE_FLAGS = {
 
 def from_numpy(array: np.ndarray, context: Any) -> Any:
     """`mx.nd.array` for a contiguous array. That waits for all the engine's queue, unasked."""
-    if not hasattr(mx.base._LIB, "MXNDArrayCreateEx"):  # MXNet 2
+    if IS_MXNET_2:  # it has no MXNDArrayCreateEx
         return mx.nd.array(array, context, array.dtype)
     library, handle, address = mx.base._LIB, ctypes.c_void_p(), ctypes.c_void_p()
     shape, flag = (ctypes.c_uint32 * array.ndim)(*array.shape), TYPE_FLAGS[array.dtype]

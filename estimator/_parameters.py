@@ -9,7 +9,16 @@ from typing import Any
 from ._compat import mx
 
 # What a handler may change of a parameter, besides its values.
-SETTINGS = ("grad_req", "lr_mult", "wd_mult")
+_SETTINGS = ("grad_req", "lr_mult", "wd_mult")
+
+
+def settings_of(parameter: Any) -> dict[str, Any]:
+    return {key: getattr(parameter, key) for key in _SETTINGS}
+
+
+def apply_settings(parameter: Any, settings: dict[str, Any]) -> None:
+    for key in _SETTINGS:
+        setattr(parameter, key, settings[key])
 
 
 def structural_names(net: Any) -> dict[str, Any]:

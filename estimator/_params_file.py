@@ -14,11 +14,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from ._compat import IS_MXNET_2, mx
+from ._from_numpy import TYPE_FLAGS
 
 _LIST_MAGIC = 0x112
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _DTYPES = {
-    **dict(enumerate(map(np.dtype, ("f4", "f8", "f2", "u1", "i4", "i1", "i8", "?")))),
+    **{flag: dtype for dtype, flag in TYPE_FLAGS.items()},
+    7: np.dtype(bool),
     12: np.dtype([("bfloat16", np.uint16)]),
 }
 _INDEX_ARRAYS = {0: 0, 1: 1, 2: 2}  # by storage type: dense, row-sparse, CSR

@@ -8,28 +8,22 @@ from typing import Any
 
 from . import _codec, _params_file, _trainer
 from ._crew import Crew
-from ._parameters import SETTINGS, all_parameters
+from ._parameters import all_parameters, apply_settings, settings_of
 from ._shards import arrays_in
 
 
 def send_weights(crew: Crew, estimator: Any) -> None:
     by_name = all_parameters(estimator)
     ready = {name: p for name, p in by_name.items() if p._data is not None and crew.first}
-    values = crew.broadcast(
-        {
-            n: [p._data[0].asnumpy(), *(getattr(p, key) for key in SETTINGS)]
-            for n, p in ready.items()
-        }
-    )
+    values = crew.broadcast({n: [p._data[0].asnumpy(), settings_of(p)] for n, p in ready.items()})
     if values.keys() != by_name.keys():
         raise ValueError(
             f"The first worker has no weights for {sorted(by_name.keys() - values.keys())}"
             ". Build the same net on every worker, and give the first at least one batch."
         )
-    for name, (value, *settings) in () if crew.first else values.items():
+    for name, (value, settings) in () if crew.first else values.items():
         by_name[name]._load_init(_params_file.as_mxnet(value), None)
-        for key, setting in zip(SETTINGS, settings):
-            setattr(by_name[name], key, setting)
+        apply_settings(by_name[name], settings)
 
 
 def send_optimizer(crew: Crew, trainer: Any) -> None:

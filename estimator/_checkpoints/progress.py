@@ -17,7 +17,13 @@ from .._codec import can_encode
 from .._compat import is_ours
 from .._crew import Crew
 from .._feed import Feed
-from .._parameters import SETTINGS, all_parameters, structural_names, trainer_parameters
+from .._parameters import (
+    all_parameters,
+    apply_settings,
+    settings_of,
+    structural_names,
+    trainer_parameters,
+)
 from .._snapshot import host_copies, put_weights
 from .._state import Ending, Position, run_of
 from ..metrics._base import Compiled
@@ -45,8 +51,7 @@ def note_parameters(estimator: Any) -> None:
 
 
 def _parameter_settings(estimator: Any) -> dict[str, dict[str, Any]]:
-    parameters = trainer_parameters(estimator).items()
-    return {name: {key: getattr(p, key) for key in SETTINGS} for name, p in parameters}
+    return {name: settings_of(p) for name, p in trainer_parameters(estimator).items()}
 
 
 def _parameter_changes(estimator: Any) -> dict[str, dict[str, Any]]:
@@ -105,8 +110,7 @@ def restore_model(estimator: Any, state: dict[str, Any]) -> None:
             weights[parameters[name]] = values
     put_weights(estimator.trainer, weights, masters=False)
     for name, settings in state["parameters"].items():
-        for key in SETTINGS:
-            setattr(parameters[name], key, settings[key])
+        apply_settings(parameters[name], settings)
         for saved, grad in zip(settings.get("gradients", ()), parameters[name]._grad or ()):
             saved.copyto(grad)
     _trainer.set_settings(estimator.trainer, state["settings"])
