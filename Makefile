@@ -4,14 +4,35 @@ MXNET ?= cpu
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := setup.py pyproject.toml $(wildcard estimator/*.pyx estimator/*.pxi estimator/*.h)
+TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis
+ON_MOCK_GPUS := MOCK_CUDA_DEVICES=4 MXNET_GPU_MEM_POOL_TYPE=Unpooled $(CURDIR)/tests/cuda/run
 
-.PHONY: demo test lint bench sanitize kills test-horovod matrix install-check dist wheels clean
+.PHONY: demo test test-cuda mock-cuda lint bench sanitize kills test-horovod matrix install-check dist wheels clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -q $(ARGS)
+
+# MXNet's CUDA build, which is 500 MB, on the mock in tests/cuda. It gets its own environment.
+test-cuda:
+	$(ON_MOCK_GPUS) python -m pytest -n 2 -q -m "gpu or mock" $(ARGS)
+
+mock-cuda: .venv-cuda/.built .venv-cuda/mock/libmock_cuda.so
+
+.venv-cuda/.mxnet:
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/python -m pip install -q mxnet-cu117==1.9.1 nvidia-cuda-nvrtc-cu11==11.7.99 \
+	  "numpy<2" "numpy<1.24; python_version < '3.12'"
+	touch $@
+
+.venv-cuda/.built: .venv-cuda/.mxnet $(SOURCES)
+	.venv-cuda/bin/python -m pip install -q -e ".[all]" $(TEST_TOOLS) tensorboard
+	touch $@
+
+.venv-cuda/mock/libmock_cuda.so: .venv-cuda/.mxnet $(wildcard tests/cuda/mock/*)
+	.venv-cuda/bin/python tests/cuda/mock/build.py $(@D)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -25,16 +46,21 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/checkpoint.py $(ARGS)
 	$(BIN)/python examples/launch_local.py 2 benchmarks/workers.py dist_sync
 
-# The kernels' tests, on a copy of the package built with AddressSanitizer and UBSan.
-sanitize: $(VENV)/.dev
+# The kernels' tests, on a copy of the package built with AddressSanitizer and UBSan: first the C
+# kernels, then the CUDA kernels' host build on the mock GPUs.
+SANITIZERS := -g -fsanitize=address,undefined -fsanitize=float-cast-overflow -fno-sanitize-recover=all
+SANITIZED := env LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0 MOCK_CUDA_CXXFLAGS="$(SANITIZERS)"
+
+sanitize: $(VENV)/.dev mock-cuda
 	rm -rf build/sanitize && mkdir -p build/sanitize
 	cp -r estimator tests setup.py pyproject.toml README.md LICENSE build/sanitize
 	cd build/sanitize && rm -f estimator/*.so && \
-	  CFLAGS="-g -fsanitize=address,undefined -fsanitize=float-cast-overflow -fno-sanitize-recover=all" \
-	  $(abspath $(BIN))/python setup.py -q build_ext --inplace && \
-	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 \
+	  CFLAGS="$(SANITIZERS)" $(abspath $(BIN))/python setup.py -q build_ext --inplace
+	cd build/sanitize && $(SANITIZED) \
 	  $(abspath $(BIN))/python -m pytest -q -s tests/metrics -k "not memory_is_flat" $(ARGS)
+	cd build/sanitize && $(ON_MOCK_GPUS) $(SANITIZED) \
+	  python -m pytest -n 2 -q -s --timeout 900 -m gpu tests/metrics tests/cuda $(ARGS)
 
 kills: $(VENV)/.dev
 	KILLS=200 $(BIN)/python -m pytest -q -s --timeout 0 tests/checkpoints/test_kills.py -k random
@@ -52,7 +78,7 @@ test-horovod: .venv-horovod/.built
 	touch $@
 
 .venv-horovod/.built: .venv-horovod/.horovod $(SOURCES)
-	.venv-horovod/bin/python -m pip install -q -e ".[cpu]" pytest pytest-timeout pytest-xdist hypothesis scikit-learn
+	.venv-horovod/bin/python -m pip install -q -e ".[cpu]" $(TEST_TOOLS) scikit-learn
 	touch $@
 
 matrix: dist

@@ -1,4 +1,5 @@
 import gc  # noqa: I001
+import importlib.util
 import random
 
 import estimator  # noqa: F401  (before mxnet, so that the tests run on any supported numpy)
@@ -38,5 +39,8 @@ def np_mode():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not mx.context.num_gpus():
+    marks = {mark.name for mark in item.iter_markers()}
+    if "gpu" in marks and not mx.context.num_gpus():
         pytest.skip("MXNet finds no GPU")
+    if {"gpu", "operators"} <= marks and importlib.util.find_spec("mock_cuda"):
+        pytest.skip("MXNet's own operators compute nothing on mock GPUs")

@@ -31,6 +31,10 @@ def cpus(count):
     return [mx.cpu(index) for index in range(count)]
 
 
+def gpus(count):
+    return [mx.gpu(index) for index in range(count)]
+
+
 def arrays(samples=32, seed=1, classes=3):
     rng = np.random.RandomState(seed)
     x = rng.randn(samples, 6).astype("float32")
@@ -158,6 +162,7 @@ def checkpoint_names(folder):
 
 def environment(**extra):
     path = os.pathsep.join([str(Path(ours.__file__).parent.parent), str(ROOT / "tests")])
+    path += os.pathsep + os.environ["PYTHONPATH"] if "PYTHONPATH" in os.environ else ""
     return {**os.environ, "PYTHONPATH": path, **extra}
 
 

@@ -365,6 +365,7 @@ def test_numpy_mode_works_with_the_default_metrics(np_mode, contexts, hybrid, tm
 
 
 @pytest.mark.gpu
+@pytest.mark.operators
 def test_several_gpus_train_as_one_cpu_does():
     gpus = [mx.gpu(index) for index in range(mx.context.num_gpus())]
     histories = [build(contexts=each).fit(loader(), loader(), epochs=3) for each in (1, gpus)]
