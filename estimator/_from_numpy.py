@@ -17,17 +17,19 @@ TYPE_FLAGS = {
 }
 
 
-def from_numpy(array: np.ndarray, context: Any) -> Any:
-    """`mx.nd.array` for a contiguous array. That waits for all the engine's queue, unasked."""
-    if IS_MXNET_2:  # it has no MXNDArrayCreateEx
-        return mx.nd.array(array, context, array.dtype)
+def from_numpy(array: np.ndarray, context: Any, flag: int | None = None) -> Any:
+    """`mx.nd.array` for a contiguous array. That waits for all the engine's queue, unasked.
+
+    `flag` is for a type that numpy lacks, of which `array` holds the bits.
+    """
     library, handle, address = mx.base._LIB, ctypes.c_void_p(), ctypes.c_void_p()
-    shape, flag = (ctypes.c_uint32 * array.ndim)(*array.shape), TYPE_FLAGS[array.dtype]
+    shape = (ctypes.c_uint32 * array.ndim)(*array.shape)
+    flag = TYPE_FLAGS[array.dtype] if flag is None else flag
     on_gpu = context.device_type == "gpu"
     host = mx.cpu() if on_gpu else context
     device = host.device_typeid, host.device_id
-    status = library.MXNDArrayCreateEx(shape, array.ndim, *device, 0, flag, ctypes.byref(handle))
-    mx.base.check_call(status)
+    create = library.MXNDArrayCreate if IS_MXNET_2 else library.MXNDArrayCreateEx
+    mx.base.check_call(create(shape, array.ndim, *device, 0, flag, ctypes.byref(handle)))
     result = NDArray(handle)
     mx.base.check_call(library.MXNDArrayGetData(handle, ctypes.byref(address)))
     ctypes.memmove(address, array.ctypes.data, array.nbytes)  # no operator knows of it yet

@@ -1,6 +1,6 @@
 # The kernels: each adds one pair of arrays to a vector of sums. They run on MXNet's threads and
 # never call Python. A kernel that meets a bad value records it, and adds nothing of that pair.
-# metrics/_graphs.py holds the twin of each for arrays on a device, with the same sums.
+# _native/kernels.cu holds the twin of each for arrays on a GPU, with the same sums.
 
 from libc.math cimport exp, fabs, floor, isnan, log, pow, sqrt, trunc
 from libc.stdint cimport int32_t, int64_t
@@ -81,7 +81,6 @@ cdef int64_t threads = min(
 )
 
 cdef double LOGIT_RANGE = 16.0
-HISTOGRAM_RANGE = LOGIT_RANGE
 
 
 # The fields are those of metrics/_plan.py's `Plan`, which documents them.
@@ -389,7 +388,7 @@ cdef void log_loss(Work* w) noexcept nogil:
             result += log(w.loops.sum_exp(scores, plan.classes, top))
             result += top - scores[<int64_t>label]
         else:
-            if counted * plan.classes < NEGATIVE_SCAN:
+            if row * plan.classes < NEGATIVE_SCAN:
                 n = min(<int64_t>NEGATIVE_SCAN, plan.classes)
                 scores = widened(w, &w.pred, row_start(w, row), plan.inner, n, block)
                 negative |= w.loops.any_negative(scores, n)
@@ -449,6 +448,15 @@ cdef void merge_moments(double* a, const double* b) noexcept nogil:
     a[5] += b[5] + dx * dy * weight
 
 
+cdef double mean_of(Work* w, const double* x, int64_t n) noexcept nogil:
+    """Exact for equal values, whose sum would round and leave them a spread."""
+    cdef int64_t i
+    for i in range(1, n):
+        if x[i] != x[0]:
+            return w.loops.sum(x, n) / n
+    return x[0]
+
+
 cdef void block_moments(
     Work* w, int64_t start, int64_t stride, int64_t rows, double* out, double* squared_error
 ) noexcept nogil:
@@ -462,8 +470,8 @@ cdef void block_moments(
         x = widened(w, &w.label, start + done * stride, stride, n, label_block)
         y = widened(w, &w.pred, start + done * stride, stride, n, pred_block)
         block[0] = n
-        block[1] = w.loops.sum(x, n) / n
-        block[2] = w.loops.sum(y, n) / n
+        block[1] = mean_of(w, x, n)
+        block[2] = mean_of(w, y, n)
         w.loops.products(x, y, n, block[1], block[2], &block[3])
         merge_moments(out, block)
         if squared_error != NULL:

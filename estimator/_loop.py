@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from itertools import takewhile
 from typing import Any
 
 from . import _fetching
-from ._compat import BACKWARD_RACES, is_a, mx
+from ._compat import BACKWARD_RACES, is_a, is_ours, mx
 from ._crew import IDLE, Crew
 from ._feed import Feed
 from ._listeners import Listeners, told_of_errors
@@ -15,7 +17,8 @@ from ._shards import zero_idle_gradients
 from ._state import Ending, RunState, run_of
 from ._throttle import Throttle
 from ._tracking import Tracker, tracker_for
-from .handlers import EarlyStoppingHandler, ValidationHandler
+from .handlers import EarlyStoppingHandler, MetricHandler, ValidationHandler
+from .metrics._losses import Loss, SharedSum
 from .metrics._registry import compiled
 
 
@@ -43,6 +46,15 @@ def _steps(
         crew.tick()
 
 
+def _loss_summed_once(tracker: Tracker, listeners: Listeners) -> AbstractContextManager[None]:
+    """For the history and the log, unless a handler of the user's could change it in between."""
+    for handler in takewhile(is_ours, listeners.batch_end):
+        for metric in handler.metrics if isinstance(handler, MetricHandler) else ():
+            if type(metric) is Loss:
+                return SharedSum(tracker.loss, metric).in_use()
+    return nullcontext()
+
+
 def evaluate(
     estimator: Any, data: Any, handlers: list[Any], batch_axis: int, crew: Crew
 ) -> dict[str, Any]:
@@ -59,6 +71,7 @@ def evaluate(
         with (
             told_of_errors(estimator, handlers),
             compiled(tracker.metrics),
+            _loss_summed_once(tracker, listeners),
             run.evaluated_weights(),
         ):
             for metric in tracker.metrics:
@@ -94,7 +107,12 @@ def fit(estimator: Any, run: RunState, batch_axis: int) -> None:
     # A handler hears of an error unless it has yet to begin, or has already ended.
     under_way = [handler for handler in run.handlers if handler not in listeners.train_begin]
     metrics = [*estimator.train_metrics, *estimator.val_metrics]
-    with told_of_errors(estimator, under_way), compiled(metrics), run.cleanup:
+    with (
+        told_of_errors(estimator, under_way),
+        compiled(metrics),
+        _loss_summed_once(run.tracker, listeners),
+        run.cleanup,
+    ):
         run.history._declare(run.tracker.loss.name)
         for handler in run.handlers:
             if hasattr(handler, "_join_run"):

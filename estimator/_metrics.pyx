@@ -21,9 +21,7 @@ include "_engine.pxi"
 cdef enum:
     MAX_DIMENSIONS = 10
     MAX_PLANS = 1024  # sequence lengths can make the shapes endless
-    MAX_UPDATES_KEPT_APART = 1024
-
-UPDATES_KEPT_APART = MAX_UPDATES_KEPT_APART
+    MAX_UPDATES_KEPT_APART = 1 << 14  # their sums take 512 KiB
 
 
 # Everything about an array that its plan depends on.
@@ -42,7 +40,7 @@ cdef struct Array:
 cdef const Loops* available_loops[3]
 cdef int available_count = supported_loops(available_loops)
 cdef const Loops* active_loops = available_loops[0]
-cdef bint device_route_forced = False
+cdef bint copies_forced = False
 cdef object array_type = None
 
 
@@ -65,10 +63,10 @@ def use_instruction_set(name):
     active_loops = available_loops[<int>instruction_sets().index(name)]
 
 
-def force_device_route(bint forced):
-    """Treat host arrays as device arrays, and return the setting that this replaces."""
-    global device_route_forced
-    previous, device_route_forced = device_route_forced, forced
+def force_copies(bint forced):
+    """Read host arrays too from a copy, and return the setting that this replaces."""
+    global copies_forced
+    previous, copies_forced = copies_forced, forced
     return previous
 
 
@@ -110,6 +108,8 @@ cdef class CheckedPlan:
     cdef Plan fields
     cdef object plan
     cdef bint empty
+    cdef bint on_gpu
+    cdef object route  # to the CUDA kernels; None where the C kernel reads a copy
 
     cdef int load(self, plan, Array* label, Array* pred) except -1:
         self.plan = plan
@@ -118,18 +118,15 @@ cdef class CheckedPlan:
             return 0
         self.fields = plan._asdict()
         cdef Plan* p = &self.fields
-        cdef int64_t rows = p.outer * p.inner, values = rows * p.classes, labels = rows
-        if p.kernel == SUM:
-            labels = size_of(&label.form)
-        elif p.label_rule == ARGMAX or p.kernel in (RESIDUALS, COSINE, DISTANCE):
-            labels = values
         if (
             min(p.outer, p.classes, p.inner) < 1
-            or values != size_of(&pred.form)
-            or labels != size_of(&label.form)
-            or (label.handle == NULL and p.kernel != SUM)
+            or p.outer * p.classes * p.inner != size_of(&pred.form)
+            or p.kernel != SUM and (
+                label.handle == NULL or plan.label_count != size_of(&label.form)
+            )
         ):
             raise ValueError(f"{plan} does not fit its arrays.")
+        self.on_gpu = GPU in (label.form.device_type, pred.form.device_type)
         return 0
 
 
@@ -149,6 +146,17 @@ cdef class Pair:
         return describe(pred, &self.pred) and (not labelled or describe(label, &self.label))
 
 
+def sums_on_host(plan, label, pred):
+    """Run one plan on one pair of host arrays, and return the fields of a `Partial`."""
+    cdef Pair pair = Pair.__new__(Pair)
+    cdef CheckedPlan checked = CheckedPlan.__new__(CheckedPlan)
+    cdef HostSums host = HostSums()
+    pair.describe(label, pred, True)
+    checked.load(plan, &pair.label, &pair.pred)
+    host.push(&checked.fields, &pair.label, &pair.pred, 0, NULL)
+    return host.finish()
+
+
 @cython.final
 cdef class Accumulator:
     """What a metric has been given since it was last read."""
@@ -158,7 +166,8 @@ cdef class Accumulator:
     cdef Form[2] last_forms
     cdef HostSums host
     cdef readonly int64_t updates
-    cdef public object devices
+    cdef object devices
+    cdef public object shared  # sums that this metric has in common with another
     cdef public bint warned
 
     def __cinit__(self):
@@ -189,6 +198,9 @@ cdef class Accumulator:
             )
         pair.plan = CheckedPlan.__new__(CheckedPlan)
         pair.plan.load(plan, &pair.label, &pair.pred)
+        if pair.plan.on_gpu:
+            types = (pair.label if labelled else pair.pred).form.dtype, pair.pred.form.dtype
+            pair.plan.route = metric._route_for(plan, types, label, pred)
         if plan is not None:
             if len(self.plans) >= MAX_PLANS:
                 self.plans = {}
@@ -219,12 +231,13 @@ cdef class Accumulator:
             if pair.plan.empty:
                 continue
             per_update = pair.plan.fields.per_update
-            if device_route_forced or GPU in (
-                pair.pred.form.device_type, pair.label.form.device_type
-            ):
-                if metric._add_on_device(pair.plan.plan, pair.label_object, pair.pred_object):
-                    added = True
-                    continue
+            if pair.plan.route is not None:
+                if self.devices is None:
+                    self.devices = metric._new_device_sums()
+                pair.plan.route.add(self.devices, pair.label_object, pair.pred_object, self.updates)
+                added = True
+                continue
+            if pair.plan.on_gpu or copies_forced:
                 pair = self.on_host(metric, pair, labelled)
             host = self.host_sums()
             marker = NULL
@@ -245,14 +258,19 @@ cdef class Accumulator:
         return self.host
 
     cdef Pair on_host(self, metric, Pair pair, bint labelled):
-        label, pred = metric._to_host(pair.label_object), metric._to_host(pair.pred_object)
+        label, pred = pair.label_object, pair.pred_object
+        if labelled and (copies_forced or pair.label.form.device_type == GPU):
+            label = metric._to_host(label)
+        if copies_forced or pair.pred.form.device_type == GPU:
+            pred = metric._to_host(pred)
         return self.prepare(metric, label, pred, labelled)
 
-    def take_host(self):
-        """Start afresh, and return what the host arrays summed to, or None if there were none."""
+    def take(self):
+        """Start afresh. Returns the count of updates, the host's sums and the devices', or None."""
         cdef HostSums host = self.host
+        updates, devices = self.updates, self.devices
         self.discard()
-        return None if host is None else host.finish()
+        return updates, None if host is None else host.finish(), devices
 
     cpdef discard(self):
         self.host = None

@@ -74,3 +74,7 @@ def test_weights_go_through_a_file(tmp_path, suffix):
     estimator.weights.save(source.net, tmp_path / f"w{suffix}")
     estimator.weights.load(target.net, tmp_path / f"w{suffix}")
     np.testing.assert_array_equal(*(x.predict(loader()).asnumpy() for x in (source, target)))
+
+
+def test_the_cuda_source_is_installed():
+    assert "__global__" in metrics._cuda.source()

@@ -15,10 +15,11 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from .._compat import IS_MXNET_2, NDArray, mx, mx_metric
-from .._metrics import Accumulator, Fault, bind, force_device_route, set_array_type
+from .._metrics import Accumulator, Fault, bind, force_copies, set_array_type
 from ._arrays import as_array, as_list
-from ._device import DeviceSums, Partial, reduces_on_device
+from ._device import DeviceSums, Partial, to_host
 from ._plan import Plan, Shape, mismatch
+from ._route import route_for
 
 _Metric = TypeVar("_Metric", bound="Compiled")
 
@@ -36,7 +37,7 @@ _reads_every_layout = bind(_address_of, mx.base.check_call)
 if not _reads_every_layout and "MKLDNN" in {
     feature.name for feature in mx.runtime.feature_list() if feature.enabled
 }:
-    force_device_route(True)  # operators can read what the kernels could not
+    force_copies(True)  # a copy has the default layout
 
 
 class _Attribute:
@@ -100,7 +101,7 @@ def one_of(name: str, value: Any, choices: Sequence[Any]) -> Any:
 
 
 class Compiled(mx_metric.EvalMetric):
-    """A metric whose sums are filled by a kernel on the host, or by operators on a device."""
+    """A metric whose sums are filled by a C kernel on the host, or a CUDA kernel on a GPU."""
 
     num_inst = Total()
     sum_metric = Total()
@@ -218,11 +219,9 @@ class Compiled(mx_metric.EvalMetric):
 
     def _settle(self) -> None:
         """Wait for the queued updates, and fold them in. A bad value among them raises here."""
-        accumulator = self._accumulator
-        updates, devices = accumulator.updates, accumulator.devices
-        if not updates:
+        if not self._accumulator.updates:
             return
-        host = accumulator.take_host()
+        updates, host, devices = self._accumulator.take()
         partials = [] if host is None else [Partial(*host)]
         partials += [] if devices is None else devices.finish()
         if sums := [partial.sums for partial in partials if partial.sums.size]:
@@ -271,15 +270,6 @@ class Compiled(mx_metric.EvalMetric):
         label, pred = self._align(label, pred)
         return label, pred, self._plan(label.shape, pred.shape)
 
-    def _add_on_device(self, plan: Plan, label: Any, pred: Any) -> bool:
-        if not reduces_on_device(plan):
-            return False
-        accumulator = self._accumulator
-        if accumulator.devices is None:
-            accumulator.devices = DeviceSums()
-        accumulator.devices.add(plan, label, pred, accumulator.updates)
-        return True
-
-    @staticmethod
-    def _to_host(array: Any) -> Any:
-        return array if array is None else array.as_in_context(mx.cpu())
+    _route_for = staticmethod(route_for)
+    _new_device_sums = DeviceSums
+    _to_host = staticmethod(to_host)

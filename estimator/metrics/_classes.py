@@ -10,8 +10,7 @@ import numpy as np
 from .._compat import namesake
 from .._metrics import Kernel, Rule
 from ._base import Compiled, Setting, Total, added, one_of, padded_sum
-from ._device import MAX_CLASSES, MAX_MATRIX_SIDE
-from ._plan import Plan, Shape, check_single_label, mismatch, one_per_label, scores
+from ._plan import MAX_CLASSES, Plan, Shape, check_single_label, mismatch, one_per_label, scores
 from ._pooled import Pooled
 
 
@@ -27,8 +26,7 @@ def _class_plan(
         if threshold is not None:
             check_single_label(label, pred)
             return Plan(kernel, prod(pred), pred_rule=Rule.THRESHOLD, number=threshold, limit=2)
-        most = MAX_MATRIX_SIDE if kernel == Kernel.CONFUSION else MAX_CLASSES
-        return Plan(kernel, prod(pred), limit=num_classes or most)
+        return Plan(kernel, prod(pred), limit=num_classes or MAX_CLASSES[kernel])
     plan = scores(kernel, label, pred, axis)
     if num_classes not in (None, plan.classes):
         raise mismatch(label, pred, f"There must be a score for each of {num_classes} classes.")

@@ -1,20 +1,19 @@
-"""Sums kept on the devices that hold the arrays. Nothing leaves a device until it is read."""
+"""Sums kept on the GPUs that hold the arrays. Nothing leaves a GPU until it is read."""
 
 from __future__ import annotations
 
-from functools import lru_cache
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._compat import mx
-from .._metrics import Kernel, Rule
-from . import _graphs
-from ._plan import Plan
+from .._from_numpy import from_numpy
+from ._cuda import HEADER, SCRATCH, Launcher, Twin
 
-# Without a stated number of classes, class indices must stay below this.
-MAX_CLASSES = 1 << 24
-MAX_MATRIX_SIDE = 1 << 14
+# MXNet's launches are not safe from two threads at once, and a read must not overtake one.
+LOCK = threading.RLock()
+_FIRST_PAGE = 256  # updates, of those that are kept apart; each further page doubles the room
 
 
 class Partial(NamedTuple):
@@ -27,65 +26,73 @@ class Partial(NamedTuple):
     failure: Exception | None = None
 
 
-def reduces_on_device(plan: Plan) -> bool:
-    """Counts by class need the number of classes, which bare class indices do not tell."""
-    open_ended = {Kernel.CLASS_COUNTS: MAX_CLASSES, Kernel.CONFUSION: MAX_MATRIX_SIDE}
-    return not (plan.pred_rule == Rule.INDEX and open_ended.get(plan.kernel) == plan.limit)
+def copied_to(context: Any, array: Any) -> Any:
+    """A plain copy, queued without a wait, and unknown to autograd."""
+    with mx.autograd.pause(), mx.np_shape(True):  # or an array without axes has no shape
+        return array.as_nd_ndarray().copyto(context)
 
 
-@lru_cache(maxsize=256)
-def _operator(plan: Plan, wide: bool, context: Any) -> tuple[Any, list[str]]:
-    graph = _graphs.build(plan, "float64" if wide else "float32")
-    return mx.nd.CachedOp(graph), graph.list_inputs()
+def to_host(array: Any) -> Any:
+    """A copy that the C kernels can read."""
+    if array.context.device_type == "gpu":
+        return copied_to(mx.cpu(), array)
+    with mx.autograd.pause(), mx.np_shape(True):  # `copyto` fails on a view in oneDNN's layout
+        return mx.nd.cast(array.as_nd_ndarray(), dtype=array.dtype)
 
 
-class _Lane:
-    """One device's accumulator. With `per_update`, it holds a row for each of `updates`."""
+class _DeviceAccumulator:
+    """One array of sums, after the header that the kernels keep. They begin at index `start`."""
 
-    def __init__(self, plan: Plan, context: Any) -> None:
-        size = _graphs.HEADER + _graphs.size(plan)
-        self.state = mx.nd.zeros((size,), context, dtype="float64")
-        self.updates: list[int] = []
+    def __init__(self, twin: Twin, size: int, start: int, context: Any) -> None:
+        self._stored_as, self._start = twin.stored_as, start
+        with mx.autograd.pause():
+            self.state = from_numpy(np.zeros(HEADER + size), context)  # a copy, and no kernel
+        self.launches = 0
 
     def finish(self) -> Partial:
+        failure: Exception | None = None
         try:
-            state = self.state.asnumpy()
-        except mx.MXNetError as error:
-            return Partial(np.empty(0), failure=error)
-        (fault, bad_value, notice), sums = state[: _graphs.HEADER], state[_graphs.HEADER :]
-        if self.updates:
-            rows = sums.reshape(-1, 4)[-len(self.updates) :]
-            sums = np.zeros((self.updates[-1] + 1, 4))
-            np.add.at(sums, self.updates, rows)
-        return Partial(sums.ravel(), int(fault), bad_value, bool(notice))
+            self.state.wait_to_read()
+        except Exception as error:
+            failure = error
+        state = self.state.asnumpy()
+        fault, bad_value, notice, launches = state[:4]
+        if failure is None and launches < self.launches:
+            failure = RuntimeError(
+                "Some batches are missing from this metric, because an MXNet operator that feeds "
+                "it failed. Reset the metric to go on."
+            )
+        sums = state[HEADER:].view(self._stored_as).astype(np.float64)
+        sums = np.pad(sums, (self._start, 0)) if sums.any() else np.empty(0)
+        return Partial(sums, int(fault), bad_value, bool(notice), failure)
 
 
 class DeviceSums:
-    def __init__(self) -> None:
-        self._lanes: dict[tuple[Any, int], _Lane] = {}
-        self._full: list[_Lane] = []
+    """What one metric has been given on GPUs since it was last read."""
 
-    def add(self, plan: Plan, label: Any, pred: Any, update: int) -> None:
-        context = pred.context
-        if label is not None and (label_context := label.context) != context:
-            if label_context.device_type == "gpu" and context.device_type != "gpu":
-                context, pred = label_context, pred.as_in_context(label_context)
-            else:
-                label = label.as_in_context(context)
-        wide = pred.dtype in (np.float64, np.int32, np.int64)
-        operator, names = _operator(plan, wide, context)
-        key = (context, _graphs.size(plan))
-        was_recording = mx.autograd.set_recording(False)
-        try:
-            lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane(plan, context))
-            inputs = {"label": label, "pred": pred, "state": lane.state}
-            lane.state = operator(*(inputs[name] for name in names))
-        finally:
-            mx.autograd.set_recording(was_recording)
-        if plan.per_update:
-            lane.updates.append(update)
-            if 4 * len(lane.updates) == key[1]:
-                self._full.append(self._lanes.pop(key))
+    def __init__(self) -> None:
+        self._accumulators: dict[tuple[int, int, int], _DeviceAccumulator] = {}
+        self._scratch: dict[int, Any] = {}
+
+    def add(self, launcher: Launcher, device: int, label: Any, pred: Any, update: int) -> None:
+        twin, first, count = launcher.twin, 0, 1
+        if not launcher.plan.per_update:
+            update = 0
+        else:
+            first = 0 if update < _FIRST_PAGE else 1 << update.bit_length() - 1
+            count = first or _FIRST_PAGE
+        key = (device, twin.size * count, twin.size * first)
+        with LOCK:
+            if key not in self._accumulators:
+                self._accumulators[key] = _DeviceAccumulator(twin, *key[1:], mx.gpu(device))
+            if device not in self._scratch:
+                self._scratch[device] = mx.nd.empty((SCRATCH,), mx.gpu(device), "float64")
+            sums = self._accumulators[key]
+            arrays = (pred if label is None else label, pred, sums.state, self._scratch[device])
+            launcher.launch(device, arrays, twin.size * (update - first))
+            sums.launches += len(twin.launches)
 
     def finish(self) -> list[Partial]:
-        return [lane.finish() for lane in (*self._full, *self._lanes.values())]
+        with LOCK:
+            accumulators = list(self._accumulators.values())
+        return [each.finish() for each in accumulators]

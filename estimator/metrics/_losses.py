@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from .._compat import mx_metric, namesake
@@ -17,10 +19,70 @@ class Loss(Compiled, mx_metric.Loss):
     _labelled = False
 
     def update(self, _: Any, preds: Any) -> None:
-        self._accumulator.add(self, None, preds, False)
+        accumulator = self._accumulator
+        if accumulator.shared is None or not accumulator.shared.takes(self, preds):
+            accumulator.add(self, None, preds, False)
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         return Plan(Kernel.SUM, math.prod(pred))
+
+    def _settle(self) -> None:
+        if self._accumulator.shared is not None:
+            self._accumulator.shared._settle()
+        super()._settle()
+
+
+class SharedSum(Loss):
+    """Sums a loss once for two metrics, which can still be read, reset and updated apart.
+
+    What `first` is given is held back. If `second` is given the very same next, one sum serves
+    both; otherwise `first` has its own after all.
+    """
+
+    def __init__(self, first: Loss, second: Loss) -> None:
+        self._first, self._second = first, second
+        self._held: Any = None
+        super().__init__(first.name)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        accumulators = [self._first._accumulator, self._second._accumulator]
+        self._second._settle()
+        outer = [each.shared for each in accumulators]  # an evaluation may be inside another
+        for each in accumulators:
+            each.shared = self
+        try:
+            yield
+            self._settle()
+        finally:
+            with suppress(Exception):  # anything left to raise would hide the error under way
+                self._settle()
+            for each, shared in zip(accumulators, outer):
+                each.shared = shared
+
+    def takes(self, metric: Loss, loss: Any) -> bool:
+        if metric is self._first:
+            self._release()
+            self._held = loss
+        elif loss is self._held and loss is not None:
+            self._held = None
+            self.update(None, loss)
+        else:
+            return False
+        return True
+
+    def _release(self) -> None:
+        loss, self._held = self._held, None
+        if loss is not None:
+            self._first._accumulator.add(self._first, None, loss, False)
+
+    def _settle(self) -> None:
+        self._release()
+        super()._settle()
+
+    def _add(self, total: float, count: float) -> None:
+        self._first._add(total, count)
+        self._second._add(total, count)
 
 
 class _LogLoss(Compiled):

@@ -1,6 +1,6 @@
 """Joins the means and centred sums of two samples, without the cancellation of raw sums.
 
-The arguments may be numbers, numpy arrays or MXNet symbols. The second sample is not empty.
+The arguments may be numbers or numpy arrays. The second sample is not empty.
 """
 
 from __future__ import annotations

@@ -9,6 +9,11 @@ from .._metrics import Kernel, Rule
 
 Shape = tuple[int, ...]
 
+# Without a stated number of classes, class indices must stay below these.
+MAX_CLASSES = {Kernel.CLASS_COUNTS: 1 << 24, Kernel.CONFUSION: 1 << 14}
+# These read a label for each prediction, and the others one for each row.
+_PAIRED = (Kernel.RESIDUALS, Kernel.COSINE, Kernel.DISTANCE)
+
 
 class Plan(NamedTuple):
     """One kernel, and how to apply it. Predictions are read as (outer, classes, inner)."""
@@ -31,6 +36,16 @@ class Plan(NamedTuple):
     @property
     def rows(self) -> int:
         return self.outer * self.inner
+
+    @property
+    def label_count(self) -> int:
+        paired = self.label_rule == Rule.ARGMAX or self.kernel in _PAIRED
+        return self.rows * (self.classes if paired else 1)
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether the sums grow with the class indices seen, which only the host can follow."""
+        return self.pred_rule == Rule.INDEX and self.limit == MAX_CLASSES.get(self.kernel)
 
 
 def _squeezed(shape: Shape) -> Shape:

@@ -17,8 +17,10 @@ class Route:
 
     def feed(self, metric, labels, preds, parts=1):
         """One update, of `parts` shards."""
+        is_oracle = type(metric).__module__ == mx.metric.__name__ and not hasattr(metric, "metrics")
+        array = (Route([mx.cpu()]) if is_oracle else self).array
         shards = [np.array_split(np.asarray(x), parts) for x in (labels, preds)]
-        metric.update(*([self.array(x, shard=i) for i, x in enumerate(each)] for each in shards))
+        metric.update(*([array(x, shard=i) for i, x in enumerate(each)] for each in shards))
         return metric
 
     def value(self, metric, labels, preds, parts=1):
@@ -26,12 +28,12 @@ class Route:
 
 
 @pytest.fixture(
-    params=[*_metrics.instruction_sets(), "device", pytest.param("gpu", marks=pytest.mark.gpu)]
+    params=[*_metrics.instruction_sets(), "copied", pytest.param("gpu", marks=pytest.mark.gpu)]
 )
 def route(request):
-    """Every instruction set of this machine, then the device route on CPU contexts and on GPUs."""
+    """Every instruction set of this machine, the C kernels on copies, and the CUDA kernels."""
     best = _metrics.instruction_set()
-    forced = _metrics.force_device_route(request.param == "device")
+    forced = _metrics.force_copies(request.param == "copied")
     if request.param in _metrics.instruction_sets():
         _metrics.use_instruction_set(request.param)
     if request.param == "gpu":
@@ -39,4 +41,4 @@ def route(request):
     else:
         yield Route([mx.cpu(index) for index in range(3)])
     _metrics.use_instruction_set(best)
-    _metrics.force_device_route(forced)
+    _metrics.force_copies(forced)

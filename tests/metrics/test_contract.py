@@ -190,7 +190,7 @@ class TestEveryMetric:
         metric.update([], [])
         assert_alike(route.feed(metric, labels[:0], preds[:0]), expected)
 
-    def test_numpy_sparse_and_mx_np_arrays_work(self, route, name, options, draw):
+    def test_numpy_and_mx_np_arrays_work(self, route, name, options, draw):
         labels, preds = batches(draw)[0]
         expected = route.feed(getattr(metrics, name)(**options), labels, preds)
         forms = [
@@ -198,11 +198,17 @@ class TestEveryMetric:
             lambda x: x.astype(">f8"),
             lambda x: route.array(x).as_np_ndarray(),
         ]
-        forms.append(lambda x: route.array(x).tostype("csr" if x.ndim == 2 else "default"))
         for form in forms:
             metric = getattr(metrics, name)(**options)
             metric.update(form(labels), form(preds))
             assert_alike(metric, expected)
+
+    @pytest.mark.operators
+    def test_sparse_arrays_work(self, route, name, options, draw):
+        given = batches(draw)[0]
+        metric, expected = (getattr(metrics, name)(**options) for _ in range(2))
+        metric.update(*(route.array(x).tostype("csr" if x.ndim == 2 else "default") for x in given))
+        assert_alike(metric, route.feed(expected, *given))
 
     def test_it_works_in_numpy_mode_and_while_recording(self, route, name, options, draw):
         labels, preds = batches(draw)[0]

@@ -29,6 +29,7 @@ def test_extra_axes_of_length_one_do_not_broadcast(route):
     assert route.value(metrics.MAE(), [1, 2, 3], [[[1]], [[2]], [[3]]]) == 0
 
 
+@pytest.mark.operators
 def test_one_label_for_several_outputs_broadcasts_as_in_mxnet(route):
     given = np.arange(3.0), np.random.rand(3, 4)
     assert route.value(metrics.MAE(), *given) == pytest.approx(route.value(mx.metric.MAE(), *given))

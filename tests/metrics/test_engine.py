@@ -7,7 +7,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 
-from estimator import _metrics, metrics
+from estimator import metrics
 
 from support import loader, output_of
 
@@ -65,6 +65,7 @@ def test_the_host_queue_is_bounded(held_back):
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.reshape((4, 32, -1)), lambda x: x[1:3]])
+@pytest.mark.operators
 def test_a_convolutions_output(route, view):
     convolution = mx.gluon.nn.Conv2D(32, 3)
     convolution.initialize(ctx=route.contexts[0])
@@ -80,7 +81,7 @@ def test_a_convolutions_output(route, view):
 
 
 def failing(context):
-    return mx.nd.random.normal(0, -1, (2, 3), ctx=context)
+    return mx.nd.random.normal(0, -1, (2, 3)).as_in_context(context)
 
 
 def test_an_upstream_error_surfaces_at_the_read(route):
@@ -92,12 +93,12 @@ def test_an_upstream_error_surfaces_at_the_read(route):
     assert route.value(metric, [0], [2.0]) == 2
 
 
-def test_batches_lost_to_an_error_caught_elsewhere_are_reported():
-    metric, bad = metrics.Loss(), failing(mx.cpu())
+def test_batches_lost_to_an_error_caught_elsewhere_are_reported(route):
+    metric, bad = metrics.Loss(), failing(route.contexts[0])
     metric.update(None, bad)
     with pytest.raises(mx.MXNetError):
         mx.nd.waitall()
-    with pytest.raises(RuntimeError, match="1 batches are missing"):
+    with pytest.raises(RuntimeError, match="batches are missing"):
         metric.get()
 
 
@@ -126,7 +127,7 @@ def test_threads_may_share_a_metric():
     assert metric.num_inst == 18000
 
 
-def test_bulk_mode_and_more_updates_than_are_kept_apart(route):
+def test_bulk_mode_and_many_updates_that_are_kept_apart(route):
     rng, metric, expected = np.random.RandomState(0), metrics.F1(), mx.metric.F1()
     data = [(rng.randint(2, size=8), rng.rand(8, 2)) for _ in range(3)]
     with mx.engine.bulk(100):
@@ -134,6 +135,14 @@ def test_bulk_mode_and_more_updates_than_are_kept_apart(route):
             for each in (metric, expected):
                 route.feed(each, *data[index % 3], parts=1 + 3 * (index % 7 == 0))
     assert (metric.get()[1], metric.num_inst) == (pytest.approx(expected.get()[1]), 1100)
+
+
+def test_more_updates_than_are_kept_apart():
+    metric, scores = metrics.F1(), mx.nd.eye(2)
+    right, wrong = mx.nd.array([0, 1]), mx.nd.array([1, 0])
+    for index in range(17000):
+        metric.update(right if index % 4 else wrong, scores)
+    assert (metric.get()[1], metric.num_inst) == (0.75, 17000)
 
 
 def test_counts_stay_exact_past_float32(route):
@@ -169,40 +178,3 @@ def test_memory_is_flat_over_a_million_updates():
     """
     before, after = map(int, output_of(code=code).split())
     assert after - before < 4096  # kilobytes: four bytes an update
-
-
-WAITS = [
-    "MXNDArraySyncCopyToCPU",
-    "MXNDArrayWaitToRead",
-    "MXNDArrayWaitToWrite",
-    "MXNDArrayWaitAll",
-]
-
-
-def test_the_device_route_neither_copies_nor_waits_until_it_is_read(monkeypatch):
-    contexts, calls = [mx.cpu(index) for index in range(3)], []
-    labels = [mx.nd.array([0, 1, 1, 0], context) for context in contexts]
-    scores = [mx.nd.random.uniform(shape=(4, 2), ctx=context) for context in contexts]
-    names = "acc f1 mcc pcc ce precision confusion_matrix auc loss"
-    paired = "mae rmse pearsonr r2 cos_sim mpd binary_accuracy"
-    groups = [(metrics.create(names.split()), scores), (metrics.create(paired.split()), labels)]
-
-    def count(owner, name):
-        original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args: calls.append(name) or original(*args))
-
-    for name in WAITS:
-        count(mx.base._LIB, name)
-    count(mx.nd.NDArray, "copyto")
-    count(mx.base._LIB, "MXInvokeCachedOpEx")
-    forced = _metrics.force_device_route(True)
-    try:
-        for _ in range(50):
-            for group, preds in groups:
-                group.update(labels, preds)
-    finally:
-        _metrics.force_device_route(forced)
-    assert calls == ["MXInvokeCachedOpEx"] * (50 * 16 * 3)
-    calls.clear()
-    assert groups[1][0].metrics[0].get()[1] == 0
-    assert calls == ["MXNDArraySyncCopyToCPU"] * 3

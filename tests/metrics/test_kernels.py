@@ -1,5 +1,6 @@
 """Every kernel against a plain reference, scikit-learn or SciPy, on drawn shapes and types."""
 
+import mxnet as mx
 import numpy as np
 import pytest
 import scipy.spatial.distance
@@ -205,6 +206,27 @@ def test_a_large_mean_does_not_cancel_the_variance(route):
     )
     pooled = route.value(metrics.PearsonCorrelation(average="micro"), *shifted, parts=3)
     assert pooled == pytest.approx(np.corrcoef(y, p)[0, 1])
+
+
+@pytest.mark.parametrize("count", [3, 700, 5000])
+def test_constant_values_have_no_spread(route, count):
+    constant, varied = np.full(count, 0.1), np.random.rand(count)
+    assert route.value(metrics.R2(), constant, varied, parts=2) == 0
+    assert route.value(metrics.R2(), constant, constant, parts=2) == 1
+    assert np.isnan(route.value(metrics.PearsonCorrelation(), constant, varied))
+
+
+def test_bool_bfloat16_and_an_array_without_axes(route):
+    context, bfloat16 = route.contexts[0], np.dtype([("bfloat16", np.uint16)])
+    cases = [
+        (mx.np.array([True, False], bool).as_in_ctx(context), 0.5),
+        (mx.nd.amp_cast(mx.nd.array([1.5, -300]), dtype=bfloat16).as_in_context(context), -149.25),
+        (mx.np.array(3.0, ctx=context), 3),
+    ]
+    for array, mean in cases:
+        metric = metrics.Loss()
+        metric.update(None, array)
+        assert metric.get()[1] == mean
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -1,0 +1,125 @@
+"""Chooses how arrays on a GPU are summed: by a CUDA kernel, or on the host after a copy."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._compat import mx
+from .._from_numpy import from_numpy
+from .._metrics import Kernel, Rule, sums_on_host
+from ._cuda import TYPE_NAMES, Launcher, has_nvrtc, twin_of
+from ._device import LOCK, DeviceSums, Partial, copied_to
+from ._plan import Plan
+
+_SWITCH = "ESTIMATOR_CUDA_KERNELS"
+# More would take 1 GiB from the model. The host grows its tables only as far as the classes seen.
+_MAX_SUMS = 1 << 27
+_SAMPLE_VALUES, _SAMPLE_CLASSES = 10000, 50  # enough for several blocks
+
+_verdicts: dict[tuple[Any, ...], str | None] = {}
+
+
+class Route(NamedTuple):
+    """Takes the arrays of one plan, of the same types and devices each time, to its kernels."""
+
+    launcher: Launcher
+    device: int
+    label_moves: bool
+    pred_moves: bool
+
+    def add(self, sums: DeviceSums, label: Any, pred: Any, update: int) -> None:
+        if self.label_moves:
+            label = copied_to(mx.gpu(self.device), label)
+        if self.pred_moves:
+            pred = copied_to(mx.gpu(self.device), pred)
+        sums.add(self.launcher, self.device, label, pred, update)
+
+
+def route_for(plan: Plan, types: tuple[int, int], label: Any, pred: Any) -> Route | None:
+    """None if the arrays are to be copied to the host. `types` are MXNet's flags."""
+    if _why_no_kernels() or plan.is_open_ended or twin_of(plan).size > _MAX_SUMS:
+        return None
+    label_context, pred_context = (pred if label is None else label).context, pred.context
+    context = pred_context if pred_context.device_type == "gpu" else label_context
+    key = (twin_of(plan).launches, *(TYPE_NAMES[flag] for flag in types), context)
+    with LOCK:
+        if key not in _verdicts:
+            is_first_fault = not any(_verdicts.values())
+            _verdicts[key] = fault = _fault_in_first_use(plan, types, context)
+            if fault and is_first_fault:
+                warnings.warn(
+                    f"A CUDA kernel for metrics {fault}. Metrics whose kernels fail stay right, "
+                    "and are slower: their arrays are copied to the host. Check NVIDIA's driver "
+                    f"with python -m estimator --info, or set {_SWITCH}=0 to copy without trying.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+        if _verdicts[key]:
+            return None
+        launcher = Launcher(plan, types)
+    return Route(launcher, context.device_id, label_context != context, pred_context != context)
+
+
+def describe(context: Any) -> str:
+    """The route that accuracy takes on this GPU, found by trying it."""
+    plan = Plan(Kernel.TOP_K, 1, _SAMPLE_CLASSES, pred_rule=Rule.ARGMAX, number=1)
+    reason = _why_no_kernels()
+    if not reason and (fault := _fault_in_first_use(plan, (0, 0), context)):
+        reason = f"a CUDA kernel {fault}"
+    return f"copied to the host, as {reason}" if reason else "CUDA kernels"
+
+
+def _why_no_kernels() -> str | None:
+    if os.environ.get(_SWITCH) == "0":
+        return f"{_SWITCH}=0"
+    return None if has_nvrtc() else "this MXNet was built without NVRTC"
+
+
+def _fault_in_first_use(plan: Plan, types: tuple[int, int], context: Any) -> str | None:
+    """Run the plan's kernels and its C kernel on one small input, and compare."""
+    plan, label, pred = _sample(plan, types)
+    expected, sums = Partial(*sums_on_host(plan, label, pred)), DeviceSums()
+    try:
+        mx.context.gpu_memory_info(context.device_id)  # to load code, this thread needs a context
+        Route(Launcher(plan, types), context.device_id, True, True).add(sums, label, pred, 0)
+        (actual,) = sums.finish()
+        if isinstance(actual.failure, mx.MXNetError):
+            raise actual.failure
+    except mx.MXNetError as error:
+        return f"did not run on {context} ({str(error).strip().splitlines()[-1]})"
+    size = max(actual.sums.size, expected.sums.size)
+    first, second = (np.pad(x.sums, (0, size - x.sums.size)) for x in (actual, expected))
+    if actual[1:] == expected[1:] and np.allclose(first, second, 1e-9, 1e-9, equal_nan=True):
+        return None
+    return f"disagreed with the C kernel on {context}"
+
+
+def _sample(plan: Plan, types: tuple[int, int]) -> tuple[Plan, Any, Any]:
+    """Labels of 0 and 1, and predictions from 0 to 1, which every kernel accepts."""
+    classes = min(plan.classes, _SAMPLE_CLASSES)
+    if plan.pred_rule == Rule.ARGMAX:
+        classes = max(classes, 2)
+    plan = plan._replace(
+        outer=_SAMPLE_VALUES // classes,
+        classes=classes,
+        inner=1,
+        limit=plan.limit and min(max(plan.limit, 2), _SAMPLE_CLASSES),
+    )
+    random = np.random.RandomState(0)
+    labels = random.randint(2, size=plan.label_count)
+    are_whole = "int" in TYPE_NAMES[types[1]] or (plan.limit and plan.pred_rule == Rule.INDEX)
+    size = plan.rows * classes
+    preds = random.randint(2, size=size) if are_whole else random.randint(1, 17, size) / 16
+    return plan, _as_type(labels, types[0]), _as_type(preds, types[1])
+
+
+def _as_type(values: np.ndarray, flag: int) -> Any:
+    if TYPE_NAMES[flag] == "bfloat16":  # the upper half of a float32
+        values = (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+    else:
+        values = values.astype(TYPE_NAMES[flag])
+    return from_numpy(values, mx.cpu(), flag)
