@@ -122,7 +122,11 @@ LOSSES = [
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("shape", [(3, 2), (64, 37), (8, 5, 1100)])
 @pytest.mark.parametrize(("name", "options"), LOSSES)
-def test_a_cached_loss_has_the_same_values_and_gradients(name, options, shape, weighted):
+@pytest.mark.parametrize("as_on_gpu", [False, True])
+def test_a_cached_loss_has_the_same_values_and_gradients(
+    name, options, shape, weighted, as_on_gpu, monkeypatch
+):
+    monkeypatch.setattr(loss, "_would_be_fused", lambda array: as_on_gpu)
     block, est = getattr(gluon.loss, name)(**options), build()
     sparse = getattr(block, "_sparse_label", False)
     pred = (

@@ -25,13 +25,16 @@ _PLAIN_VALUES = (int, float, bool, str, type(None))
 
 
 @lru_cache(maxsize=64)
-def _graph(kind: type, settings: tuple[Any, ...], count: int) -> tuple[Any, list[int]]:
+def _graph(
+    kind: type, settings: tuple[Any, ...], count: int, inlined: bool
+) -> tuple[Any, list[int]]:
     twin: Any = object.__new__(kind)
     vars(twin).update(zip(("_weight", "_batch_axis", *_SETTINGS[kind]), settings))
     # A name manager of our own, or the user's next unnamed layer would be numbered differently.
     with mx.name.NameManager():
         graph = twin.hybrid_forward(mx.sym, *(mx.sym.var(str(i)) for i in range(count)))
-    return mx.nd.CachedOp(graph), [int(name) for name in graph.list_inputs()]
+    flags = [("inline_limit", 1 << 20)] * inlined
+    return mx.nd.CachedOp(graph, flags), [int(name) for name in graph.list_inputs()]
 
 
 def _cached(loss: Any, arguments: list[Any]) -> tuple[Any, list[int]] | None:
@@ -52,7 +55,12 @@ def _cached(loss: Any, arguments: list[Any]) -> tuple[Any, list[int]] | None:
     settings = (loss._weight, loss._batch_axis, *(state[name] for name in _SETTINGS[kind]))
     if not all(type(setting) in _PLAIN_VALUES for setting in settings):
         return None
-    return _graph(kind, settings, len(arguments))
+    return _graph(kind, settings, len(arguments), _would_be_fused(arguments[0]))
+
+
+def _would_be_fused(array: Any) -> bool:
+    """On a GPU MXNet fuses a graph unless it is inlined, and fused kernels round otherwise."""
+    return array.context.device_type == "gpu"
 
 
 def apply_loss(estimator: Any, loss: Any, arguments: list[Any]) -> Any:
