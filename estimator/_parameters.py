@@ -75,6 +75,11 @@ def distinct_arrays(parameter: Any) -> list[Any]:
 
 def write_weights(parameter: Any, values: list[Any]) -> None:
     """Set each device's copy. `set_data` would also drop the optimizer state in a kvstore."""
+    for index, array in enumerate(parameter._data):
+        assign(array, values[index % len(values)])
+
+
+def assign(target: Any, value: Any) -> None:
+    """Copy across types and devices. A copy between devices cannot cast, so that comes first."""
     with mx.autograd.pause():
-        for index, array in enumerate(parameter._data):
-            values[index % len(values)].as_nd_ndarray().copyto(array.as_nd_ndarray())
+        value.as_nd_ndarray().astype(target.dtype, copy=False).copyto(target.as_nd_ndarray())

@@ -6,7 +6,7 @@ from typing import Any
 
 from ._compat import mx
 from ._monitor import Monitor
-from ._parameters import distinct_arrays, structural_names, write_weights
+from ._parameters import assign, distinct_arrays, structural_names, write_weights
 from ._state import run_of
 from ._trainer import master_copies, renew_kvstore
 
@@ -23,7 +23,7 @@ def put_weights(trainer: Any, weights: dict[Any, list[Any]], masters: bool = Tru
     for parameter, values in weights.items():
         write_weights(parameter, values)
         for master in master_copies(trainer, parameter) if masters else ():
-            values[0].as_nd_ndarray().copyto(master)
+            assign(master, values[0])
     if weights and trainer._update_on_kvstore and not trainer._distributed:
         renew_kvstore(trainer)
 

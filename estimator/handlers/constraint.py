@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .. import _trainer
-from .._parameters import matching
+from .._compat import NDArray, mx
+from .._parameters import assign, matching
 from ._after_update import AfterUpdate
 
 if TYPE_CHECKING:
@@ -43,5 +44,8 @@ class ConstraintHandler(AfterUpdate):
                         f"The constraint on {name} must return an array of shape {exact.shape}, "
                         f"but returned {getattr(result, 'shape', result)!r}."
                     )
-                for target in [array.as_nd_ndarray(), *masters[index : index + 1]]:
-                    target[:] = result
+                if not isinstance(result, NDArray):
+                    result = mx.nd.array(result, exact.context, exact.dtype)
+                for target in [array, *masters[index : index + 1]]:
+                    if target.handle is not result.handle:
+                        assign(target, result)
