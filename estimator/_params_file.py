@@ -5,10 +5,13 @@ MXNet allocates whatever a header claims, and can leave a file short without say
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import struct
 import zipfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -31,11 +34,13 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     offset: int | None  # of the values, if they are dense
+    device_offset: int = 0  # of the type and number of the device that it was saved from
 
 
 class _Reader:
     def __init__(self, file: BinaryIO) -> None:
-        self.file, self.size = file, os.fstat(file.fileno()).st_size
+        self.file, self.size = file, file.seek(0, os.SEEK_END)
+        file.seek(0)
 
     def need(self, count: int) -> None:
         if count > self.size - self.file.tell():
@@ -70,6 +75,7 @@ class _Reader:
         shape = self.shape() if magic in (_V1, _V2, _V3) else self.shape(magic, "I")
         if not shape and magic != _V3:
             raise ValueError("it holds an array without a shape")
+        device_offset = self.file.tell()
         if self.number("i") not in mx.cpu().devtype2str or not 0 <= self.number("i") < 1024:
             raise ValueError("it names an unknown device")
         dtype = self.dtype()
@@ -78,7 +84,7 @@ class _Reader:
         self.skip(shape if stored is None else stored, dtype)
         for index_type, index_shape in index_arrays:
             self.skip(index_shape, index_type)
-        return Entry(shape, dtype, None if indices else offset)
+        return Entry(shape, dtype, None if indices else offset, device_offset)
 
 
 def _known(table: dict[int, Any], code: int, what: str) -> Any:
@@ -143,9 +149,29 @@ def load(path: str | os.PathLike[str], entries: dict[str, Entry]) -> dict[str, A
         with open(path, "rb") as file:
             if file.read(2) == b"PK":
                 return {name: as_mxnet(read_npz(path, name)) for name in entries}
-        loaded = mx.nd.load(os.fspath(path))
+        content = bytearray(Path(path).read_bytes())
+        for entry in entries.values():
+            _replace_gpu(content, entry, lambda gpu: mx.cpu())
+        loaded = mx.nd.load_frombuffer(bytes(content))
         return loaded if isinstance(loaded, dict) else dict(zip(entries, loaded))
     return {name: as_mxnet(read(path, entry)) for name, entry in entries.items()}
+
+
+def with_gpu_replaced(saved_array: bytes, choose: Callable[[Any], Any]) -> bytearray:
+    """The bytes of one array, as a pickle holds them, set to load on the device chosen."""
+    content = bytearray(saved_array)
+    _replace_gpu(content, _Reader(io.BytesIO(saved_array)).entry(), choose)
+    return content
+
+
+def _replace_gpu(content: bytearray, entry: Entry, choose: Callable[[Any], Any]) -> None:
+    """MXNet loads an array onto the GPU that it was saved from, and aborts if there is none."""
+    kind, number = struct.unpack_from("<ii", content, entry.device_offset)
+    if kind == mx.gpu().device_typeid:
+        device = choose(mx.gpu(number))
+        struct.pack_into(
+            "<ii", content, entry.device_offset, device.device_typeid, device.device_id
+        )
 
 
 def as_mxnet(array: np.ndarray) -> Any:

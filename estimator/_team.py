@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _exchange, _replicas, _trainer, _watchdog
+from . import _codec, _exchange, _replicas, _trainer, _watchdog
 from ._compat import contexts_of, is_a, is_ours
 from ._crew import IDLE, Crew
 from ._engines import Engine, engine_of
@@ -106,7 +106,11 @@ class Team(Crew):
         return [reply[0] for reply in replies]
 
     def merge(self, metrics: list[Any]) -> None:
-        for metric, states in zip(metrics, zip(*self.gather([_counts(x) for x in metrics]))):
+        contexts = contexts_of(self._trainer)  # arrays come from others' GPUs to this one's
+        encoder = _codec.Encoder(contexts)
+        replies = self.gather((encoder.encode([_counts(x) for x in metrics]), encoder.arrays))
+        by_worker = [_codec.decode(counts, arrays, contexts) for counts, arrays in replies]
+        for metric, states in zip(metrics, zip(*by_worker)):
             if hasattr(metric, "merge"):
                 other = object.__new__(type(metric))
                 vars(other).update(vars(copy.deepcopy(metric)))

@@ -79,7 +79,7 @@ class History(Mapping[str, Series]):
     def to_json(self, path: str | os.PathLike[str]) -> None:
         content = {"format": _FORMAT, "stop_reason": self.stop_reason, "series": self._as_dict()}
         with _files.replacing(path) as staged:
-            staged.write_text(json.dumps(_codec.encode(content, {})) + "\n")
+            staged.write_text(json.dumps(_codec.Encoder().encode(content)) + "\n")
 
     @classmethod
     def from_csv(cls, path: str | os.PathLike[str]) -> History:

@@ -135,7 +135,7 @@ def resume(estimator: Any, found: Found, epoch_period: Any, batch_period: Any) -
         return
     with np.load(found.checkpoint.files[ARRAYS]) as arrays:
         workers = manifest["workers"]
-        state = _codec.decode(workers[run.crew.rank % len(workers)], arrays)
+        state = _codec.decode(workers[run.crew.rank % len(workers)], arrays, estimator.context)
         if not run.crew.first:
             state["weights"] = {
                 **_trained(estimator, workers[0]["weights"], arrays),

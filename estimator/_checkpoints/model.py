@@ -6,10 +6,10 @@ import pickle
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 from .. import _params_file, _trainer
-from .._compat import mx
+from .._compat import NDArray, mx
 from .._parameters import structural_names, trainer_parameters
 from .._shards import arrays_in
 from .store import PARAMS, STATES, Checkpoint, Damaged
@@ -21,6 +21,30 @@ def describe(estimator: Any) -> dict[str, Any]:
         "optimizer": type(estimator.trainer.optimizer).__name__,
         "parameters": list(trainer_parameters(estimator)),
     }
+
+
+class _Unpickler(pickle.Unpickler):
+    """Puts arrays from GPUs that this run does not use, or this machine lacks, on `contexts`."""
+
+    def __init__(self, file: BinaryIO, contexts: list[Any]) -> None:
+        super().__init__(file)
+        self._contexts = contexts
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if not (isinstance(found, type) and issubclass(found, NDArray)):
+            return found
+        contexts = self._contexts
+
+        def choose(gpu: Any) -> Any:
+            return gpu if gpu in contexts else contexts[gpu.device_id % len(contexts)]
+
+        def restore(array: Any, state: dict[str, Any]) -> None:
+            saved = state["handle"]
+            array.__class__ = found
+            array.__setstate__({"handle": saved and _params_file.with_gpu_replaced(saved, choose)})
+
+        return type(name, (found,), {"__slots__": (), "__setstate__": restore})
 
 
 class SavedModel:
@@ -77,7 +101,8 @@ class SavedModel:
         saved = (self._checkpoint.manifest or {}).get("optimizer")
         self._check_kind(saved)
         try:
-            states, optimizer = pickle.loads(path.read_bytes())
+            with open(path, "rb") as file:
+                states, optimizer = _Unpickler(file, self._estimator.context).load()
             if not (isinstance(states, dict) and isinstance(optimizer, mx.optimizer.Optimizer)):
                 raise TypeError("it holds no optimizer")
         except Exception as error:

@@ -20,6 +20,7 @@ from .._feed import Feed
 from .._parameters import (
     all_parameters,
     apply_settings,
+    assign,
     settings_of,
     structural_names,
     trainer_parameters,
@@ -111,8 +112,10 @@ def restore_model(estimator: Any, state: dict[str, Any]) -> None:
     put_weights(estimator.trainer, weights, masters=False)
     for name, settings in state["parameters"].items():
         apply_settings(parameters[name], settings)
-        for saved, grad in zip(settings.get("gradients", ()), parameters[name]._grad or ()):
-            saved.copyto(grad)
+        saved, grads = settings.get("gradients", ()), parameters[name]._grad or ()
+        for index, grad in enumerate(grads[: len(saved)]):  # with fewer devices, each takes several
+            first, *others = (x.as_in_context(grad.context) for x in saved[index :: len(grads)])
+            assign(grad, sum(others, first))
     _trainer.set_settings(estimator.trainer, state["settings"])
 
 

@@ -90,10 +90,11 @@ class Writer:
             if position.batch != saved_at[1]:  # a subclass saved before a step, not after one
                 commit(None)
                 return
-            state = progress.capture(estimator)
+            encoder = _codec.Encoder(estimator.context, prefix=f"{self.crew.rank}.")
+            encoded = encoder.encode(progress.capture(estimator))  # a copy, taken now
             exact = not audience.watched and len(estimator.context) == 1
-            state["weights"] = progress.capture_weights(estimator, exact and writes, self.crew)
-            commit(self.crew.gather(state))
+            weights = progress.capture_weights(estimator, exact and writes, self.crew)
+            commit(self.crew.gather((encoded, encoder.arrays, weights)))
             if position.batch_in_epoch:
                 reseed_mxnet(estimator, position.epoch, position.batch, 1)
 
@@ -119,19 +120,18 @@ class Writer:
     def _commit(
         self, name: str, content: dict[str, Any], states: list[Any] | None, background: bool
     ) -> None:
-        """`states` has each worker's progress; None commits the weights and optimizer alone."""
-        arrays: _codec.Arrays = {}
-        weights = [state.pop("weights") for state in states or ()]
-        encoded = [_codec.encode(state, arrays) for state in states or ()]  # a copy, taken now
+        """`states` has each worker's progress, arrays and weights; None commits MXNet's files."""
+        encoder, encoded = _codec.Encoder(), [state for state, _, _ in states or ()]
 
         def write() -> None:
             params = self.store.path(name, PARAMS)
             params = _files.staged(params) if _files.staged(params).exists() else params
             with _files.saving(self.store.path(name, ARRAYS)):
-                for state, each in zip(encoded, weights):
-                    state["weights"] = _codec.encode(progress.differing(each, params), arrays)
+                for state, arrays, weights in states or ():
+                    encoder.arrays.update(arrays)
+                    state["weights"] = encoder.encode(progress.differing(weights, params))
             if states:
-                self.store.stage(name, ARRAYS, lambda path: _save_arrays(path, arrays))
+                self.store.stage(name, ARRAYS, lambda path: _save_arrays(path, encoder.arrays))
             suffixes = [PARAMS, STATES, ARRAYS] if states else [PARAMS, STATES]
             self.store.commit(name, {**content, "workers": encoded}, suffixes)
 

@@ -294,7 +294,7 @@ nests = st.recursive(
 
 @given(nests)
 def test_state_survives_as_strict_json(state):
-    text = json.dumps(codec.encode(state, {}), allow_nan=False)
+    text = json.dumps(codec.Encoder().encode(state), allow_nan=False)
     assert repr(codec.decode(json.loads(text), {})) == repr(state)
 
 
