@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import random
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from ._compat import mx
+from ._dropout import seeded_dropout
 from ._state import run_of
 
 
@@ -24,6 +26,14 @@ def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     mx.random.seed(seed % 2**31)
+
+
+def all_from_seed(estimator: Any) -> AbstractContextManager[None]:
+    """Surrounds a run, so that with a seed none of its operators draws from elsewhere."""
+    on_gpu = any(context.device_type == "gpu" for context in estimator.context)
+    if getattr(estimator, "_seed_of_runs", None) is None or not on_gpu:
+        return nullcontext()
+    return seeded_dropout([estimator.net, estimator.val_net, estimator.loss, estimator.val_loss])
 
 
 def reseed_mxnet(estimator: Any, *point: int) -> None:

@@ -153,7 +153,11 @@ class Estimator:
         run.tracker = _tracking.tracker_for(self, "training")
         plain_update = any(type(handler) is GradientUpdateHandler for handler in handlers)
         try:
-            with crew.joined(self), self.__placement_checked(self.net, exactly=plain_update):
+            with (
+                crew.joined(self),
+                self.__placement_checked(self.net, exactly=plain_update),
+                _random.all_from_seed(self),
+            ):
                 _loop.fit(self, run, batch_axis)
         finally:
             # Only the history is kept: handlers and loaders may hold files and processes.

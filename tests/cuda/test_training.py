@@ -1,0 +1,259 @@
+"""Whole runs on MXNet's CUDA build. Its own kernels compute nothing there, and copies are real."""
+
+import importlib
+import warnings
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import gluon
+from mxnet.gluon import nn
+
+from estimator import _gradients, constraints, handlers
+from estimator._fast.loss import _SETTINGS as CACHED_LOSSES
+from estimator.handlers import terminate_on_nan
+
+from support import Scripted, arrays, build, call, gpus, loader, mlp, ours, stock, weights
+
+pytestmark = pytest.mark.mock
+on_one_two_and_four = pytest.mark.parametrize("count", [1, 2, 4])
+
+
+def counts_of_a_step(package, contexts, loss, labels, **options):
+    mock_cuda, seen = importlib.import_module("mock_cuda"), []
+
+    def probe(est, **_):
+        seen.append(mock_cuda.read())
+        mock_cuda.reset()
+
+    est = build(package, mlp(hybrid=True), loss, contexts, settings={"momentum": 0.9}, **options)
+    est.fit(
+        loader(arrays()[0], labels), epochs=1, event_handlers=call("batch_begin", probe, package)
+    )
+    return seen[-1]
+
+
+@on_one_two_and_four
+@pytest.mark.parametrize("kind", CACHED_LOSSES, ids=lambda kind: kind.__name__)
+def test_a_step_launches_what_stocks_does_and_copies_nothing_to_the_host(kind, count):
+    labels = np.zeros((32,) if "Softmax" in kind.__name__ else (32, 3), "float32")
+    mine, theirs = (counts_of_a_step(x, gpus(count), kind(), labels) for x in (ours, stock))
+    assert mine.launches <= theirs.launches + count
+    assert mine.fused_kernels == theirs.fused_kernels
+    assert mine.to_host == mine.compilations == 0 < theirs.to_host
+
+
+def test_the_loss_is_summed_once_for_the_log_and_the_history():
+    labels, loss = np.zeros((32, 3), "float32"), gluon.loss.L2Loss()
+    with_log, without = (
+        counts_of_a_step(ours, gpus(1), loss, labels, train_metrics=metric)
+        for metric in (mx.metric.Loss(), Scripted([0]))
+    )
+    assert with_log.launches == without.launches
+
+
+def test_new_batch_sizes_compile_nothing(counted):
+    est = build(contexts=gpus(2))
+    batches = [[mx.nd.zeros((n, 6)), mx.nd.zeros(n)] for n in range(2, 40)]
+    est.fit(ours.Batches(batches[:1]), epochs=1)
+    assert counted(lambda: est.fit(ours.Batches(batches), epochs=1)).compilations == 0
+
+
+class Echo(ours.BatchProcessor):
+    """Gives the inputs as predictions and loss, so that metrics have real values to read."""
+
+    def fit_batch(self, estimator, batch, batch_axis=0):
+        data, label, _, _ = super().fit_batch(estimator, batch, batch_axis)
+        return data, label, data, data
+
+    def evaluate_batch(self, estimator, batch, batch_axis=0):
+        data, label, _, _ = super().evaluate_batch(estimator, batch, batch_axis)
+        return data, label, data, data
+
+
+@on_one_two_and_four
+def test_the_history_has_the_values_of_the_arrays_on_the_gpus(count):
+    x, y = arrays(35)
+    history = build(contexts=gpus(count), batch_processor=Echo()).fit(loader(x, y), loader(x, y), 2)
+    for role in ("training", "validation"):
+        assert list(history[f"{role} accuracy"]) == [(x.argmax(axis=1) == y).mean()] * 2
+        for name in ("loss", "softmaxcrossentropyloss"):
+            assert list(history[f"{role} {name}"]) == pytest.approx([x.mean(dtype=float)] * 2)
+
+
+def typed(dtype, count, **options):
+    with mx.name.NameManager():  # as in a new process
+        net = mlp(dropout=True, batch_norm=True, hybrid=True)
+    net.cast(dtype)
+    settings = {"momentum": 0.9, "multi_precision": dtype == "float16"}
+    monitor = Scripted(range(1, 99), "error")  # the host computes it, and it is worse each time
+    est = build(net=net, contexts=gpus(count), settings=settings, val_metrics=monitor, **options)
+    x, y = arrays(19)
+    return est, loader(x.astype(dtype), y, batch_size=8)
+
+
+def gluonts_callbacks():
+    package, adapter = "gluonts.mx.trainer", importlib.import_module("estimator.adapters.gluonts")
+    by_step = importlib.import_module(f"{package}.model_iteration_averaging")
+    by_epoch = importlib.import_module(f"{package}.model_averaging")
+    return adapter.CallbackHandler(
+        [
+            by_step.ModelIterationAveraging(by_step.Alpha_Suffix(epochs=1, alpha=1)),
+            by_epoch.ModelAveraging(by_epoch.SelectNBestMean(num_models=2)),
+        ]
+    )
+
+
+ERROR = "validation error"
+HANDLERS = {
+    "CheckpointAveragingHandler": lambda saver, **_: handlers.CheckpointAveragingHandler(saver),
+    "CheckpointHandler": lambda folder, **_: ours.CheckpointHandler(folder, "b", batch_period=2),
+    "ConstraintHandler": lambda **_: [
+        handlers.ConstraintHandler(each)
+        for each in (constraints.MaxNorm(1), constraints.Clip(-1, 1), constraints.Mask([1]))
+    ],
+    "EarlyStoppingHandler": lambda **_: ours.EarlyStoppingHandler(
+        ERROR, patience=3, restore_best=True
+    ),
+    "GradientUpdateHandler": lambda **_: ours.GradientUpdateHandler(
+        accumulate=2, clip_value=1, clip_norm=1, clip_global_norm=1, ignore_stale_grad=True
+    ),
+    "GradientUpdateHandler skip_nonfinite": lambda **_: ours.GradientUpdateHandler(
+        skip_nonfinite=True
+    ),
+    "HistoryHandler": lambda folder, **_: handlers.HistoryHandler(csv=folder / "history.csv"),
+    "LoggingHandler": lambda est, **_: ours.LoggingHandler(1, est.train_metrics),
+    "MetricHandler": lambda est, **_: ours.MetricHandler(est.train_metrics),
+    "ProgressHandler": lambda **_: handlers.ProgressHandler(),
+    "ReduceLROnPlateauHandler": lambda **_: handlers.ReduceLROnPlateauHandler(
+        ERROR, patience=0, restore_best=True
+    ),
+    "ScheduleHandler": lambda **_: handlers.ScheduleHandler("wd", lambda epoch: epoch / 100),
+    "SignalHandler": lambda **_: handlers.SignalHandler(),
+    "StatisticsHandler": lambda **_: handlers.StatisticsHandler(),
+    "StoppingHandler": lambda **_: ours.StoppingHandler(max_batch=50),
+    "TensorBoardHandler": lambda folder, **_: handlers.TensorBoardHandler(folder),
+    "TerminateOnNaNHandler": lambda **_: handlers.TerminateOnNaNHandler(True, True),
+    "ThresholdHandler": lambda **_: handlers.ThresholdHandler(ERROR, 0),
+    "TimeLimitHandler": lambda **_: handlers.TimeLimitHandler(3600),
+    "ValidationHandler": lambda data, **_: ours.ValidationHandler(data, name="test", at_start=True),
+    "WarmStartHandler": lambda folder, **_: handlers.WarmStartHandler(folder / "start.npz"),
+    "WeightAveragingHandler": lambda **_: handlers.WeightAveragingHandler(decay=0.9),
+    "on": lambda **_: handlers.on("batch_end", name="mean")(lambda loss: loss[0].mean()),
+    "on GluonTS's callbacks": lambda **_: gluonts_callbacks(),
+}
+
+
+def test_every_handler_is_run():
+    assert {name.split()[0] for name in HANDLERS} == set(handlers.__all__)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("counts", [(1, 1), (2, 4), (4, 2)], ids=str)
+@pytest.mark.parametrize("name", HANDLERS)
+def test_a_handler_runs_and_resumes(name, counts, dtype, tmp_path, monkeypatch):
+    finite_flag = _gradients.finite_flag
+
+    def finite(arrays):  # MXNet's kernels would leave the flag at 0
+        return mx.nd.array([1], finite_flag(arrays).context)
+
+    for module in (_gradients, terminate_on_nan):
+        monkeypatch.setattr(module, "finite_flag", finite)
+    for count, batches in zip(counts, (4, 9)):
+        est, data = typed(dtype, count, seed=0)
+        est.predict(data)
+        ours.weights.save(est.net, tmp_path / "start.npz")
+        saver = ours.CheckpointHandler(
+            tmp_path, monitor=ERROR, keep_best=2, save_best=True, resume_from_checkpoint=True
+        )
+        made = HANDLERS[name](est=est, data=data, saver=saver, folder=tmp_path)
+        listed = [saver, *(made if isinstance(made, list) else [made])]
+        history = est.fit(data, data, None, listed, batches)
+        assert history["training loss"].batches[-1] == batches
+        for parameter in est.net.collect_params().values():
+            assert parameter.list_ctx() == gpus(count)
+    assert saver.trained_batch > 0
+
+
+@on_one_two_and_four
+def test_the_best_float16_weights_return_to_every_gpu_and_to_their_master_copies(count):
+    est, data = typed("float16", count, trainer_options={"update_on_kvstore": False})
+
+    def write_epoch(est, **_):
+        epoch = len(est.history["training loss"])
+        for parameter in est.net.collect_params().values():
+            for array in parameter.list_data():
+                mx.nd.array(np.full(array.shape, epoch), dtype=array.dtype).copyto(array)
+
+    stopper = ours.EarlyStoppingHandler(ERROR, patience=2, restore_best=True)
+    est.fit(data, data, 9, [call("epoch_end", write_epoch, priority=-5000), stopper])
+    masters = [
+        state[1]
+        for updater in est.trainer._updaters
+        for state in updater.states.values()
+        if isinstance(state, tuple)
+    ]
+    assert len(masters) == 4 * count
+    for values in (*weights(est).values(), *(master.asnumpy() for master in masters)):
+        assert (values == 1).all()
+
+
+def test_gradients_steps_predictions_and_export(tmp_path):
+    est, data = typed("float16", 4)
+    batch = next(iter(data))
+    assert {x.context for x in est.gradients(batch).values()} == {mx.gpu()}
+    assert [x.context for x in est.train_step(batch)[3]] == gpus(4)
+    assert (est.predict(data).shape, est.predict(data).context) == ((19, 3), mx.cpu())
+    assert all(x.context == mx.cpu() for x in mx.nd.load(est.export(tmp_path / "net")[1]).values())
+
+
+class OwnDropout(gluon.HybridBlock):
+    def hybrid_forward(self, F, x):
+        return F.Dropout(x, 0.5) + F.Dropout(x, 0.5, "training", (), False)
+
+
+def dropping_net(form, tmp_path):
+    net = nn.HybridSequential()
+    net.add(nn.Dense(3), OwnDropout() if form == "own block" else nn.Dropout(0.5))
+    net.hybridize(form not in ("plain", "own block"))
+    if form in ("traced", "imported"):
+        net.initialize(ctx=mx.gpu())
+        net(mx.nd.zeros((1, 6), mx.gpu()))
+    if form == "imported":
+        net.export(str(tmp_path / "net"))
+        files = [str(tmp_path / name) for name in ("net-symbol.json", "net-0000.params")]
+        net = gluon.SymbolBlock.imports(files[0], "data", files[1], mx.gpu())
+    return net
+
+
+@pytest.mark.filterwarnings("ignore:.*already initialized", "ignore:Cannot decide type")
+@pytest.mark.parametrize("form", ["plain", "hybrid", "own block", "traced", "imported", "numpy"])
+def test_only_a_seeded_run_leaves_cudnn_out_of_dropout(form, tmp_path, counted, request):
+    if form == "numpy":
+        request.getfixturevalue("np_mode")
+
+    def library_calls(net, **options):
+        est = build(net=net, contexts=gpus(1), **options)
+        return counted(lambda: est.fit(loader(), epochs=1)).library_calls
+
+    without_dropout = library_calls(nn.Dense(3))
+    assert library_calls(dropping_net(form, tmp_path), seed=0) == without_dropout
+    assert library_calls(dropping_net(form, tmp_path)) > without_dropout
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.parametrize(
+    ("layers", "dropout", "seed", "warned"),
+    [(2, 0.5, 0, 1), (1, 0.5, 0, 0), (2, 0, 0, 0), (2, 0.5, None, 0)],
+)
+def test_dropout_inside_a_recurrent_layer_draws_a_warning(layers, dropout, seed, warned, hybrid):
+    net = nn.HybridSequential()
+    net.add(gluon.rnn.LSTM(4, layers, "NTC", dropout), nn.Dense(3))
+    net.hybridize(hybrid)
+    x, y = arrays()
+    est = build(net=net, contexts=gpus(1), seed=seed)
+    for _ in range(2):  # the second time, a hybridized net has been traced
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            est.fit(loader(x.reshape(-1, 2, 3), y), epochs=1)
+        assert sum("recurrent layer" in str(each.message) for each in caught) == warned
