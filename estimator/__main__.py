@@ -11,26 +11,43 @@ import traceback
 import types
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from . import __version__, _metrics
+from . import __version__, _cuda_libraries, _metrics
 from ._compat import mx
 from ._install import install
+from .metrics import _route
 
 
 def _info() -> str:
     features = sorted(feature.name for feature in mx.runtime.feature_list() if feature.enabled)
-    devices = [mx.cpu(), *(mx.gpu(index) for index in range(mx.context.num_gpus()))]
+    gpus, gpu_lines = _gpus()
     return "\n".join(
         [
             f"estimator {__version__}, Python {platform.python_version()}, numpy {np.__version__}",
             f"MXNet {mx.__version__} at {os.path.dirname(mx.__file__)}",
             f"built with: {', '.join(features)}",
-            f"devices: {', '.join(map(str, devices))}",
+            f"devices: {', '.join(map(str, [mx.cpu(), *gpus]))}",
             f"kernels: {_metrics.instruction_set()}",
+            *gpu_lines,
         ]
     )
+
+
+def _gpus() -> tuple[list[Any], list[str]]:
+    lines = [f"{name}: {source or 'missing'}" for name, source in _cuda_libraries.sources.items()]
+    try:
+        gpus, cause = [mx.gpu(index) for index in range(mx.context.num_gpus())], ""
+    except mx.MXNetError as error:
+        gpus, cause = [], f" ({str(error).strip().splitlines()[-1]})"
+    if not gpus and mx.runtime.Features().is_enabled("CUDA"):
+        lines.append(
+            f"CUDA finds no GPU{cause}. Check nvidia-smi, CUDA_VISIBLE_DEVICES, and that NVIDIA's "
+            "driver is release 515 or later."
+        )
+    return gpus, lines + [f"metrics on {gpu}: {_route.describe(gpu)}" for gpu in gpus]
 
 
 def _run(script: str, arguments: list[str]) -> int:

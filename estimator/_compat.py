@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from . import _cuda_libraries
+
 _NO_MXNET = """estimator needs MXNet, which is not installed. Run one of:
     pip install "mxnet==1.9.1" "numpy<2"         (CPU)
-    pip install "mxnet-cu112==1.9.1" "numpy<2"   (CUDA 11.2)
-    pip install "mxnet-cu117==1.9.1" "numpy<2"   (CUDA 11.7)
+    pip install "mxnet-cu112==1.9.1" "numpy<2"   (with CUDA 11.2 installed)
+    pip install "mxnet-cu117==1.9.1" "numpy<2"   (with CUDA 11.7 installed)
 or, in a checkout of gluon-estimator:
-    pip install ".[cpu]"                         (or [cu112], [cu117])"""
+    pip install ".[cpu]"                         (or [cu112], [cu117], which bring CUDA)"""
 
 
 def _import_mxnet() -> ModuleType:
@@ -31,18 +33,26 @@ def _import_mxnet() -> ModuleType:
             del sys.modules[name]
         if importlib.util.find_spec("distutils") is None:
             importlib.import_module("setuptools")  # supplies it from Python 3.12 on
+        _cuda_libraries.load()
     if "bool" not in vars(np) and np.lib.NumpyVersion(np.__version__) >= "1.24.0":
         vars(np)["bool"] = bool  # MXNet uses the alias after its import too, so it stays
     try:
         return importlib.import_module("mxnet")
     except OSError as error:
-        raise ImportError(
-            f"MXNet's library did not load: {error}. The CPU build needs libgomp and libquadmath "
-            "(apt-get install libgomp1 libquadmath0); a GPU build needs its CUDA libraries too."
-        ) from error
+        remedy = _cuda_libraries.what_is_missing() or (
+            "It needs libgomp and libquadmath (apt-get install libgomp1 libquadmath0), "
+            "and a GPU build needs its CUDA libraries too."
+        )
+        raise ImportError(f"MXNet's library did not load: {error}.\n{remedy}") from error
 
 
-mx: Any = _import_mxnet()
+try:
+    mx: Any = _import_mxnet()
+except ImportError as _error:
+    # Python imports the package before its __main__, and has "-m" in argv until then.
+    if sys.argv == ["-m", "--info"]:
+        sys.exit(str(_error))
+    raise
 IS_MXNET_2 = not hasattr(mx, "metric")
 # There, BatchNorm's backward pass writes its running statistics without telling the engine.
 BACKWARD_RACES = mx.__version__.startswith(("1.6.", "1.7."))
