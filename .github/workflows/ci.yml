@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, sanitize, install-check, test-horovod, matrix]
+        target: [lint, test, test-cuda, sanitize, install-check, test-horovod, matrix]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
