@@ -3,7 +3,7 @@ PYTHON ?= python3
 MXNET ?= cpu
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCES := setup.py pyproject.toml $(wildcard estimator/*.pyx estimator/*.pxi estimator/*.h)
+SOURCES := setup.py pyproject.toml $(wildcard estimator/*.pyx estimator/_native/*.pxi estimator/_native/*.h)
 TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis
 ON_MOCK_GPUS := MOCK_CUDA_DEVICES=4 MXNET_GPU_MEM_POOL_TYPE=Unpooled $(CURDIR)/tests/cuda/run
 

@@ -8,9 +8,9 @@ from setuptools import Extension, setup
 kernels = Extension(
     "estimator._metrics",
     ["estimator/_metrics.pyx"],
-    include_dirs=["estimator"],
-    depends=sorted(glob("estimator/*.h") + glob("estimator/*.pxi")),
-    # No -march: _simd.h builds each instruction set and picks one at run time.
+    include_dirs=["estimator/_native"],
+    depends=sorted(glob("estimator/_native/*.h") + glob("estimator/_native/*.pxi")),
+    # No -march: simd.h builds each instruction set and picks one at run time.
     # -fexceptions lets an error thrown inside MXNet pass through our frames to its engine.
     extra_compile_args=["-O3", "-fopenmp-simd", "-fno-trapping-math", "-fexceptions"],
 )

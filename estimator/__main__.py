@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from . import __version__, _cuda_libraries, _metrics
-from ._compat import mx
+from . import __version__, _metrics
 from ._install import install
+from ._mxnet import cuda_libraries, mx
 from .metrics import _route
 
 
@@ -37,7 +37,7 @@ def _info() -> str:
 
 
 def _gpus() -> tuple[list[Any], list[str]]:
-    lines = [f"{name}: {source or 'missing'}" for name, source in _cuda_libraries.sources.items()]
+    lines = [f"{name}: {source or 'missing'}" for name, source in cuda_libraries.sources.items()]
     try:
         gpus, cause = [mx.gpu(index) for index in range(mx.context.num_gpus())], ""
     except mx.MXNetError as error:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ._compat import is_stock_handler, mx, mx_metric
+from ._mxnet import is_stock_handler, mx, mx_metric
 from .events import EventHandler
 
 

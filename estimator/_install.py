@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-from ._compat import mx
+from ._mxnet import mx
 
 _STOCK = "mxnet.gluon.contrib.estimator"
 

@@ -14,8 +14,8 @@ import os
 
 import numpy
 
-include "_kernels.pxi"
-include "_engine.pxi"
+include "_native/kernels.pxi"
+include "_native/engine.pxi"
 
 
 cdef enum:

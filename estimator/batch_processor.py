@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Union
 
-from ._compat import NDArray, amp, mx
-from ._fast.loss import apply_loss
-from ._fast.net import apply_net
-from ._shards import Fields, Shards, Splitter, arrays_in, weighted_by_size, zero_idle_gradients
+from ._mxnet import NDArray, amp, mx
+from ._step.fast.loss import apply_loss
+from ._step.fast.net import apply_net
+from ._step.shards import Fields, Shards, Splitter, arrays_in, weighted_by_size, zero_idle_gradients
 
 if TYPE_CHECKING:
     from .estimator import Estimator

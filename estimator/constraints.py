@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ._checks import check_positive
-from ._compat import mx
+from ._mxnet import mx
 
 __all__ = ["Clip", "Mask", "MaxNorm"]
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from . import constraints, handlers, metrics
 from ._checks import check_handlers
-from ._compat import NDArray, mx, mx_metric
-from ._parameters import structural_names, trainer_parameters
+from ._mxnet import NDArray, mx, mx_metric
+from ._mxnet.parameters import structural_names, trainer_parameters
 from .estimator import Estimator
 from .history import plain
 

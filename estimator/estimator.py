@@ -11,16 +11,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from . import _checks, _default_handlers, _export, _loop, _predict, _random, _tracking, _trainer
-from ._checkpoints import loading
-from ._compat import is_a, mx
-from ._crew import Crew
-from ._feed import Feed, check_data, is_sharded
-from ._parameters import structural_names
-from ._shards import zero_idle_gradients
-from ._state import Ending, RunState, run_of
-from ._team import crew_for
+from . import _checks
+from ._checkpoints import resume as loading
+from ._distributed.workers import Crew
+from ._export import symbol as _export
+from ._loop import fit as _loop
+from ._loop import predict as _predict
+from ._loop.lockstep import crew_for
+from ._mxnet import generators, is_a, mx, trainers
+from ._mxnet.parameters import structural_names
+from ._run import tracker as _tracking
+from ._run.state import Ending, RunState, run_of
+from ._step.shards import zero_idle_gradients
 from .batch_processor import BatchProcessor, Result, forward, infer_shapes
+from .data._loader import Feed, check_data, is_sharded
 from .events import EVENTS
 from .handlers import (  # noqa: F401 (scripts import these from MXNet's module of this name)
     GradientUpdateHandler,
@@ -28,6 +32,7 @@ from .handlers import (  # noqa: F401 (scripts import these from MXNet's module 
     MetricHandler,
     StoppingHandler,
     ValidationHandler,
+    _defaults,
 )
 from .handlers.gradient_update import batch_step_size
 from .history import History
@@ -109,7 +114,7 @@ class Estimator:
         self.fast_paths = fast_paths
         if seed is not None:
             self._seed_of_runs = _checks.check_count("seed", seed, least=0)
-            _random.seed_all(self._seed_of_runs)
+            generators.seed_all(self._seed_of_runs)
         self._initialize(initializer)
         self.trainer = self._check_trainer(trainer)
         self.batch_processor = self._check_batch_processor(batch_processor)
@@ -156,7 +161,7 @@ class Estimator:
             with (
                 crew.joined(self),
                 self.__placement_checked(self.net, exactly=plain_update),
-                _random.all_from_seed(self),
+                generators.all_from_seed(self),
             ):
                 _loop.fit(self, run, batch_axis)
         finally:
@@ -227,10 +232,10 @@ class Estimator:
         """The mean gradient of a batch over all devices, by structural name. No step is taken."""
         self.batch_axis = batch_axis
         infer_shapes(self, batch)
-        with _trainer.gradients_set_aside(self.trainer, self.net):
+        with trainers.gradients_set_aside(self.trainer, self.net):
             data, _, _, loss = self.fit_batch(batch, batch_axis)
             zero_idle_gradients(self.trainer, data)
-            return _trainer.mean_gradients(
+            return trainers.mean_gradients(
                 structural_names(self.net),
                 self.trainer,
                 batch_step_size(self, batch, loss),
@@ -316,10 +321,10 @@ class Estimator:
         )
 
     def _prepare_default_handlers(self, val_data: Any, event_handlers: Any) -> list[Any]:
-        return _default_handlers.for_fit(self, val_data, event_handlers)
+        return _defaults.for_fit(self, val_data, event_handlers)
 
     def _prepare_default_validation_handlers(self, event_handlers: Any) -> list[Any]:
-        return _default_handlers.for_evaluate(self, event_handlers)
+        return _defaults.for_evaluate(self, event_handlers)
 
     def _categorize_handlers(self, event_handlers: Sequence[Any]) -> tuple[list[Any], ...]:
         return tuple(

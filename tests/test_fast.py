@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from mxnet import gluon
 
-from estimator._fast import gather, loss, step
+from estimator._step.fast import loss, optimizer
+from estimator.data import _array_batches
 
 from support import arrays, assert_same_weights, build, call, loader, mlp, ours, stock
 

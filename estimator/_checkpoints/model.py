@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from .. import _params_file, _trainer
-from .._compat import NDArray, mx
-from .._parameters import structural_names, trainer_parameters
-from .._shards import arrays_in
+from .._io import params_file
+from .._mxnet import NDArray, mx, trainers
+from .._mxnet.parameters import structural_names, trainer_parameters
+from .._step.shards import arrays_in
 from .store import PARAMS, STATES, Checkpoint, Damaged
 
 
@@ -42,7 +42,7 @@ class _Unpickler(pickle.Unpickler):
         def restore(array: Any, state: dict[str, Any]) -> None:
             saved = state["handle"]
             array.__class__ = found
-            array.__setstate__({"handle": saved and _params_file.with_gpu_replaced(saved, choose)})
+            array.__setstate__({"handle": saved and params_file.with_gpu_replaced(saved, choose)})
 
         return type(name, (found,), {"__slots__": (), "__setstate__": restore})
 
@@ -54,7 +54,7 @@ class SavedModel:
         self._estimator, self._checkpoint = estimator, checkpoint
         self._params_path = checkpoint.files[PARAMS]
         try:
-            self._entries = _params_file.contents(self._params_path)
+            self._entries = params_file.contents(self._params_path)
         except (OSError, ValueError) as error:
             raise Damaged(f"{self._params_path.name} cannot be read: {error}") from None
         # A net that saves in a way of its own loads in its own way too.
@@ -72,7 +72,7 @@ class SavedModel:
             net.load_parameters(str(self._params_path), ctx=self._estimator.context)
         else:
             parameters = structural_names(net)
-            for name, value in _params_file.load(self._params_path, self._entries).items():
+            for name, value in params_file.load(self._params_path, self._entries).items():
                 parameters[name]._load_init(value, None)
         if self._indices is not None:
             self._apply_optimizer(trainer, self._indices)
@@ -92,7 +92,7 @@ class SavedModel:
         for name, entry in entries.items():
             if name not in parameters:
                 differences.append(f"{name} is not in the net")
-            elif misfit := _params_file.misfit(parameters[name], entry.shape, entry.dtype):
+            elif misfit := params_file.misfit(parameters[name], entry.shape, entry.dtype):
                 differences.append(f"{name} {misfit}")
         return differences
 
@@ -160,7 +160,7 @@ class SavedModel:
 
     def _apply_optimizer(self, trainer: Any, indices: dict[int, int]) -> None:
         """Fill the existing optimizer and scheduler, so that the user's references stay live."""
-        _trainer.start(trainer)
+        trainers.start(trainer)
         optimizer, saved = trainer.optimizer, dict(vars(self._optimizer))
         scheduler = saved["lr_scheduler"]
         if type(scheduler) is type(optimizer.lr_scheduler) and hasattr(scheduler, "__dict__"):
@@ -174,7 +174,7 @@ class SavedModel:
             return {indices[index]: value for index, value in table.items()}
 
         counts = map(reindexed, saved["_all_index_update_counts"].values())
-        _trainer.set_states(trainer, reindexed(self._states), counts)
+        trainers.set_states(trainer, reindexed(self._states), counts)
 
 
 def _orders(names: dict[int, str]) -> Iterator[list[int]]:

@@ -8,9 +8,9 @@ import warnings
 from itertools import count
 from typing import Any
 
-from .. import _files
-from .._monitor import Monitor
-from .loading import Found
+from .._io import atomic
+from .._run.monitor import Monitor
+from .resume import Found
 from .store import PARAMS, STATES, Damaged, Store
 
 Score = dict[str, str]
@@ -71,7 +71,7 @@ def best_so_far(store: Store, monitor: Monitor) -> float:
     aside = next(name for name in names if not store.exists(name))
     for suffix in (PARAMS, STATES):
         if store.path(store.best_name, suffix).is_file():
-            with _files.replacing(store.path(aside, suffix)) as copy:
+            with atomic.replacing(store.path(aside, suffix)) as copy:
                 shutil.copyfile(store.path(store.best_name, suffix), copy)
     warnings.warn(
         f"{store.best_name} cannot be compared with later models, as {fault}. "

@@ -18,7 +18,7 @@ from typing import Any
 
 import filelock
 
-from .. import _files, _params_file
+from .._io import atomic, params_file
 
 FORMAT = 1
 PARAMS, STATES, ARRAYS, MANIFEST = ".params", ".states", ".resume.npz", ".manifest.json"
@@ -121,7 +121,7 @@ class Store:
         for suffix in manifest["files"] if manifest else (PARAMS, STATES):
             path = files[suffix] = self.path(name, suffix)
             if manifest and not _matches(path, manifest["files"][suffix]):
-                files[suffix] = _files.staged(path)  # committed, but not yet renamed
+                files[suffix] = atomic.staged(path)  # committed, but not yet renamed
                 if not _matches(files[suffix], manifest["files"][suffix]):
                     fault = "does not match its checksum" if path.exists() else "is missing"
                     raise Damaged(f"{path.name} {fault}")
@@ -135,7 +135,7 @@ class Store:
         path = self.folder / f".{self.prefix}.lock"
         lock = filelock.FileLock(path, timeout=0, thread_local=False)
         try:
-            with _files.saving(path):
+            with atomic.saving(path):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 acquired = _try(lock)
         except NotImplementedError:  # some network file systems have no locks
@@ -154,19 +154,19 @@ class Store:
     def stage(self, name: str, suffix: str, write: Callable[[Path], None]) -> Path:
         path = self.path(name, suffix)
         try:
-            with _files.saving(path):
-                _files.staged(path).touch()  # for the system's own error, which MXNet would hide
-                write(_files.staged(path))
+            with atomic.saving(path):
+                atomic.staged(path).touch()  # for the system's own error, which MXNet would hide
+                write(atomic.staged(path))
                 if suffix == PARAMS:
-                    _params_file.check_whole(_files.staged(path))
+                    params_file.check_whole(atomic.staged(path))
         except BaseException:
             self.abandon(name)
             raise
-        return _files.staged(path)
+        return atomic.staged(path)
 
     def abandon(self, name: str) -> None:
         for suffix in (PARAMS, STATES, ARRAYS):
-            _files.remove(_files.staged(self.path(name, suffix)))
+            atomic.remove(atomic.staged(self.path(name, suffix)))
 
     def commit(self, name: str, content: dict[str, Any], suffixes: list[str]) -> None:
         """Commit the staged files, together with any that an earlier commit has put in place."""
@@ -175,33 +175,33 @@ class Store:
         target = self.path(name, MANIFEST)
         try:
             for suffix, path in zip(suffixes, paths):
-                with _files.saving(path):
-                    source = _files.staged(path) if _files.staged(path).exists() else path
-                    _files.sync(source)
+                with atomic.saving(path):
+                    source = atomic.staged(path) if atomic.staged(path).exists() else path
+                    atomic.sync(source)
                     manifest["files"][suffix] = _fingerprint(source)
             manifest["checksum"] = _checksum(manifest)
-            with _files.saving(target):
-                _files.staged(target).write_text(json.dumps(manifest, allow_nan=False) + "\n")
-                _files.sync(_files.staged(target))
-                _files.sync(self.folder)
-                os.replace(_files.staged(target), target)
+            with atomic.saving(target):
+                atomic.staged(target).write_text(json.dumps(manifest, allow_nan=False) + "\n")
+                atomic.sync(atomic.staged(target))
+                atomic.sync(self.folder)
+                os.replace(atomic.staged(target), target)
         except Exception:
-            _files.remove(_files.staged(target))
+            atomic.remove(atomic.staged(target))
             self.abandon(name)
             raise
-        with _files.saving(target):
-            _files.sync(self.folder)
+        with atomic.saving(target):
+            atomic.sync(self.folder)
         for path in paths:
-            with _files.saving(path):
-                if _files.staged(path).exists():
-                    os.replace(_files.staged(path), path)
+            with atomic.saving(path):
+                if atomic.staged(path).exists():
+                    os.replace(atomic.staged(path), path)
 
     def delete(self, name: str) -> None:
         """The manifest goes last, so that what a crash leaves is never taken for MXNet's own."""
         of_name = re.compile(re.escape(name) + r"(?![0-9])")
         files = [file for file in os.listdir(self.folder) if of_name.match(file)]
         for file in sorted(files, key=lambda file: file.endswith(MANIFEST)):
-            _files.remove(self.folder / file)
+            atomic.remove(self.folder / file)
 
     def _recover(self) -> None:
         """Finish the renames of a save that was committed, and clear away one that was not."""
@@ -212,10 +212,10 @@ class Store:
             name, suffix, path = match[1], match[4], self.folder / match[0]
             expected = (self.manifest_or_none(name) or {}).get("files", {}).get(suffix)
             if expected and _matches(path, expected):
-                with _files.saving(self.path(name, suffix)):
+                with atomic.saving(self.path(name, suffix)):
                     os.replace(path, self.path(name, suffix))
             else:
-                _files.remove(path)
+                atomic.remove(path)
 
     def manifest_or_none(self, name: str) -> dict[str, Any] | None:
         try:

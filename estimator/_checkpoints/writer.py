@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _codec, _files
-from .._crew import Crew
-from .._random import reseed_mxnet
-from .._state import RunState, run_of
-from . import model, progress
+from .._distributed.workers import Crew
+from .._io import atomic, codec
+from .._mxnet.generators import reseed_mxnet
+from .._run.state import RunState, run_of
+from . import model
+from . import run_state as progress
 from .store import ARRAYS, PARAMS, STATES, Store
 
 
@@ -90,7 +91,7 @@ class Writer:
             if position.batch != saved_at[1]:  # a subclass saved before a step, not after one
                 commit(None)
                 return
-            encoder = _codec.Encoder(estimator.context, prefix=f"{self.crew.rank}.")
+            encoder = codec.Encoder(estimator.context, prefix=f"{self.crew.rank}.")
             encoded = encoder.encode(progress.capture(estimator))  # a copy, taken now
             exact = not audience.watched and len(estimator.context) == 1
             weights = progress.capture_weights(estimator, exact and writes, self.crew)
@@ -121,12 +122,12 @@ class Writer:
         self, name: str, content: dict[str, Any], states: list[Any] | None, background: bool
     ) -> None:
         """`states` has each worker's progress, arrays and weights; None commits MXNet's files."""
-        encoder, encoded = _codec.Encoder(), [state for state, _, _ in states or ()]
+        encoder, encoded = codec.Encoder(), [state for state, _, _ in states or ()]
 
         def write() -> None:
             params = self.store.path(name, PARAMS)
-            params = _files.staged(params) if _files.staged(params).exists() else params
-            with _files.saving(self.store.path(name, ARRAYS)):
+            params = atomic.staged(params) if atomic.staged(params).exists() else params
+            with atomic.saving(self.store.path(name, ARRAYS)):
                 for state, arrays, weights in states or ():
                     encoder.arrays.update(arrays)
                     state["weights"] = encoder.encode(progress.differing(weights, params))
@@ -177,6 +178,6 @@ class Writer:
         self.report()
 
 
-def _save_arrays(path: Path, arrays: _codec.Arrays) -> None:
+def _save_arrays(path: Path, arrays: codec.Arrays) -> None:
     with open(path, "wb") as file:
         np.savez(file, **arrays)

@@ -1,4 +1,4 @@
-// The twin of each kernel in _kernels.pxi for arrays on a GPU, with the same sums, faults and
+// The twin of each kernel in kernels.pxi for arrays on a GPU, with the same sums, faults and
 // notices. It follows scan.cuh. KERNEL names a struct below, and LABEL and PRED the arrays' types.
 
 enum Rule { INDEX, ARGMAX, THRESHOLD };

@@ -9,11 +9,10 @@ import tempfile
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from .. import _trainer
-from .._codec import can_encode
-from .._compat import mx
 from .._extras import require
-from .._state import run_of
+from .._io.codec import can_encode
+from .._mxnet import mx, trainers
+from .._run.state import run_of
 from ..batch_processor import infer_shapes
 from ..events import BatchBegin, BatchEnd, EpochBegin, EpochEnd, TrainBegin, TrainEnd
 
@@ -41,7 +40,7 @@ class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, Tr
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         run = run_of(estimator)
-        _trainer.update_on_devices(estimator.trainer, "GluonTS's callbacks, which set weights,")
+        trainers.update_on_devices(estimator.trainer, "GluonTS's callbacks, which set weights,")
         self._folder = run.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gluonts-"))
         initial = os.path.join(self._folder, "state-init.params")
         self._best = {"params_path": initial, "epoch_no": -1, "score": math.inf}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._state import run_of
+from .._run.state import run_of
 from ..events import BatchEnd, TrainBegin
 
 if TYPE_CHECKING:

@@ -8,16 +8,18 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-from .. import _files
-from .._checkpoints import loading, progress, retention
+from .._checkpoints import resume as loading
+from .._checkpoints import retention
+from .._checkpoints import run_state as progress
 from .._checkpoints.writer import Audience, Writer, writer_for
 from .._checks import check_count, check_period, check_positive
-from .._compat import is_a, is_ours
-from .._engines import store_kind
-from .._state import Ending, Position, run_of
-from .._trainer import update_on_devices
+from .._distributed.backends import store_kind
+from .._io import atomic
+from .._mxnet import is_a, is_ours
+from .._mxnet.trainers import update_on_devices
+from .._run.state import Ending, Position, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
-from ._watching import Watching
+from ._monitoring import Watching
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
@@ -86,7 +88,7 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
         if self.__monitors:
             self._take_monitor(monitor, mode)
             self.best = self._value_monitor.worst
-        with _files.saving(model_dir):
+        with atomic.saving(model_dir):
             os.makedirs(model_dir, exist_ok=True)
 
     @property
@@ -185,7 +187,7 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
     def _save_symbol(self, estimator: Estimator) -> None:
         path = os.path.join(self.model_dir, f"{self.model_prefix}-symbol.json")
         if graph := getattr(estimator.net, "_cached_graph", None):
-            with _files.replacing(path) as staged:
+            with atomic.replacing(path) as staged:
                 staged.write_text(graph[1].tojson())
         else:
             estimator.logger.info(

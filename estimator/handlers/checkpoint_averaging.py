@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import _params_file
 from .._checkpoints.store import PARAMS, Store
-from .._parameters import structural_names
-from .._snapshot import put_weights
-from .._state import Ending, run_of
+from .._io import params_file
+from .._mxnet.parameters import structural_names
+from .._run.best_weights import put_weights
+from .._run.state import Ending, run_of
 from ..events import TrainEnd
 from .checkpoint import CheckpointHandler
 
@@ -51,7 +51,7 @@ class CheckpointAveragingHandler(TrainEnd):
         crew = run.crew.sharing("checkpoints")
         means = crew.broadcast(self._means(estimator) if crew.first else None)
         parameters = structural_names(estimator.net)
-        weights = {parameters[name]: [_params_file.as_mxnet(x)] for name, x in means.items()}
+        weights = {parameters[name]: [params_file.as_mxnet(x)] for name, x in means.items()}
         put_weights(estimator.trainer, weights)
 
     def _means(self, estimator: Estimator) -> dict[str, np.ndarray]:
@@ -64,7 +64,7 @@ class CheckpointAveragingHandler(TrainEnd):
         means: dict[str, np.ndarray] = {}
         for name, share in zip(best, shares / shares.sum()):
             path = store.open(name).files[PARAMS]
-            for key, array in _params_file.load(path, _params_file.contents(path)).items():
+            for key, array in params_file.load(path, params_file.contents(path)).items():
                 means[key] = means.get(key, 0) + share * array.asnumpy().astype(np.float64)
         parameters = structural_names(estimator.net)
         kinds = {key: np.dtype(parameters[key].dtype) for key in means}

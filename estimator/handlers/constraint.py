@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .. import _trainer
-from .._compat import NDArray, mx
-from .._parameters import assign, matching
+from .._mxnet import NDArray, mx, trainers
+from .._mxnet.parameters import assign, matching
 from ._after_update import AfterUpdate
 
 if TYPE_CHECKING:
@@ -30,12 +29,12 @@ class ConstraintHandler(AfterUpdate):
         self.constraint, self.pattern, self.priority = constraint, pattern, priority
 
     def _join_run(self, estimator: Estimator) -> None:
-        _trainer.update_on_devices(estimator.trainer, "ConstraintHandler")
+        trainers.update_on_devices(estimator.trainer, "ConstraintHandler")
         self._parameters = matching(estimator.net, self.pattern)
 
     def _after_update(self, estimator: Estimator) -> None:
         for name, parameter in self._parameters.items():
-            masters = _trainer.master_copies(estimator.trainer, parameter)
+            masters = trainers.master_copies(estimator.trainer, parameter)
             for index, array in enumerate(parameter._data or ()):
                 exact = masters[index] if masters else array.as_nd_ndarray()
                 result = self.constraint(exact)

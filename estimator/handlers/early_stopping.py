@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._snapshot import BestWeights
-from .._state import Ending, run_of
+from .._run.best_weights import BestWeights
+from .._run.state import Ending, run_of
 from ..events import EpochEnd, TrainBegin, TrainEnd
-from ._watching import Watching
+from ._monitoring import Watching
 
 if TYPE_CHECKING:
     from ..estimator import Estimator

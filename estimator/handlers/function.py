@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._checks import accepted_by, check_count
-from .._state import Ending, run_of
+from .._run.state import Ending, run_of
 from ..events import EVENTS, EventHandler
 from ..history import plain
 

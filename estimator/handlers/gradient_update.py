@@ -5,11 +5,13 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from .. import _fast, _gradients, _trainer
 from .._checks import check_count, check_positive
-from .._fast.step import step
-from .._shards import arrays_in, samples_averaged, step_size
-from .._state import run_of
+from .._mxnet import trainers
+from .._mxnet import unmodified as _fast
+from .._run.state import run_of
+from .._step import gradients
+from .._step.fast.optimizer import step
+from .._step.shards import arrays_in, samples_averaged, step_size
 from ..batch_processor import first_input
 from ..events import BatchEnd
 
@@ -42,10 +44,10 @@ class GradientUpdateHandler(BatchEnd):
 
     # On the class, because subclasses need not call __init__.
     __accumulate = 1
-    __clipping = _gradients.Clipping()
+    __clipping = gradients.Clipping()
     __skip_nonfinite = False
     __ignore_stale_grad = False
-    __sums: _gradients.GradientSums | None = None
+    __sums: gradients.GradientSums | None = None
     _needs_every_step = True
     skipped_steps = 0
 
@@ -62,7 +64,7 @@ class GradientUpdateHandler(BatchEnd):
     ) -> None:
         self.priority = priority
         self.__accumulate = check_count("accumulate", accumulate)
-        self.__clipping = _gradients.Clipping(clip_value, clip_norm, clip_global_norm)
+        self.__clipping = gradients.Clipping(clip_value, clip_norm, clip_global_norm)
         for name, limit in self.__clipping.given().items():
             check_positive(name, limit)
         self.__skip_nonfinite = skip_nonfinite
@@ -76,7 +78,7 @@ class GradientUpdateHandler(BatchEnd):
         if self.__accumulate == 1:
             self.__step(estimator, size)
             return
-        self.__sums = self.__sums or _gradients.GradientSums(estimator)
+        self.__sums = self.__sums or gradients.GradientSums(estimator)
         samples = None
         if crew.size == 1:  # a team has weighed its gradients already
             data, axis = first_input(estimator, kwargs.get("batch")), estimator.batch_axis
@@ -103,7 +105,7 @@ class GradientUpdateHandler(BatchEnd):
         self._check_trainer_allows(estimator.trainer)
         self.skipped_steps = 0
         if self.__accumulate > 1:
-            self.__sums = _gradients.GradientSums(estimator)
+            self.__sums = gradients.GradientSums(estimator)
             run = run_of(estimator)
             run.at_every("batches_done", lambda: self.flush(estimator))
             run.cleanup.callback(self.__drop_sums)
@@ -126,12 +128,12 @@ class GradientUpdateHandler(BatchEnd):
 
     def _check_trainer_allows(self, trainer: Any) -> None:
         if options := self.__options(trainer):
-            _trainer.update_on_devices(trainer, " and ".join(options))
+            trainers.update_on_devices(trainer, " and ".join(options))
 
     def __step(self, estimator: Estimator, size: float) -> None:
         trainer = estimator.trainer
         if self.__ignore_stale_grad:
-            _gradients.even_out_stale(trainer, run_of(estimator).crew)
+            gradients.even_out_stale(trainer, run_of(estimator).crew)
         if self.__skip_nonfinite or self.__clipping.given():
             self.__guarded_step(trainer, size)
         elif self.__ignore_stale_grad:
@@ -144,9 +146,9 @@ class GradientUpdateHandler(BatchEnd):
 
     def __guarded_step(self, trainer: Any, size: float) -> None:
         trainer.allreduce_grads()
-        parameters = _gradients.fresh(trainer)
+        parameters = gradients.fresh(trainer)
         scaled = hasattr(trainer, "_amp_loss_scaler")
-        finite = not (self.__skip_nonfinite or scaled) or _gradients.all_finite(parameters)
+        finite = not (self.__skip_nonfinite or scaled) or gradients.all_finite(parameters)
         if finite:
             self.__clipping.apply(parameters, trainer._scale / size)
         elif self.__skip_nonfinite:
@@ -161,4 +163,4 @@ class GradientUpdateHandler(BatchEnd):
         if finite or scaled:  # AMP's scaler skips the step itself, and lowers the scale
             trainer.update(size, ignore_stale_grad=self.__ignore_stale_grad)
         if not finite:
-            _gradients.mark_used(parameters)
+            gradients.mark_used(parameters)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._state import run_of
+from .._run.state import run_of
 from ..events import EpochEnd, TrainBegin, TrainEnd, TrainError
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_metrics
-from .._shards import length_along
-from .._state import run_of
+from .._run.state import run_of
+from .._step.shards import length_along
 from ..batch_processor import first_input
 from ..events import BatchBegin, BatchEnd, EpochBegin, EpochEnd, TrainBegin, TrainEnd
 from ..history import plain

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_metrics
-from .._tracking import update_metric
+from .._run.tracker import update_metric
 from ..events import BatchEnd, EpochBegin
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_number
-from .._state import run_of
+from .._run.state import run_of
 from ..events import BatchEnd, TrainBegin
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_count, check_no_scheduler, check_number
-from .._monitor import Monitor
-from .._snapshot import BestWeights
-from .._state import run_of
+from .._run.best_weights import BestWeights
+from .._run.monitor import Monitor
+from .._run.state import run_of
 from ..events import EpochEnd, TrainBegin
 from .logging import format_rate
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_no_scheduler, check_number
-from .._compat import mx
-from .._state import run_of
-from .._trainer import updaters
+from .._mxnet import mx
+from .._mxnet.trainers import updaters
+from .._run.state import run_of
 from ..events import BatchBegin, EpochBegin, TrainBegin
 
 if TYPE_CHECKING:

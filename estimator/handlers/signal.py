@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from .._state import FetchAbandoned, RunState, run_of
+from .._run.state import FetchAbandoned, RunState, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:

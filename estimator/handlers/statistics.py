@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import _trainer
 from .._checks import check_period
-from .._parameters import matching
-from .._state import run_of
+from .._mxnet import trainers
+from .._mxnet.parameters import matching
+from .._run.state import run_of
 from ..events import BatchEnd, EpochEnd
 from .gradient_update import batch_step_size
 
@@ -60,7 +60,7 @@ class StatisticsHandler(BatchEnd, EpochEnd):
             return
         if self.gradients and kwargs["loss"] is not None:
             size = batch_step_size(estimator, kwargs["batch"], kwargs["loss"])
-            means = _trainer.mean_gradients(self._parameters, estimator.trainer, size)
+            means = trainers.mean_gradients(self._parameters, estimator.trainer, size)
             self._record(estimator, "gradients", means)
         if period:
             self._record_weights(estimator)

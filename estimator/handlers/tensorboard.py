@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from .._extras import require
-from .._state import RunState, run_of
+from .._run.state import RunState, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:

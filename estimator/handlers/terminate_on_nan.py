@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._gradients import finite_flag
-from .._parameters import distinct_arrays
-from .._shards import arrays_in
-from .._state import run_of
+from .._mxnet.parameters import distinct_arrays
+from .._run.state import run_of
+from .._step.gradients import finite_flag
+from .._step.shards import arrays_in
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_number
-from .._monitor import Monitor
+from .._run.monitor import Monitor
 from ..events import EpochEnd, TrainBegin
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_positive
-from .._state import Ending, RunState, run_of
+from .._run.state import Ending, RunState, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from .._checks import accepted_by, check_handlers, check_period
-from .._feed import check_data
-from .._state import run_of
-from .._tracking import ROLES, name_for_role, tracker_for
+from .._run.state import run_of
+from .._run.tracker import ROLES, name_for_role, tracker_for
+from ..data._loader import check_data
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from .. import weights
-from .._state import run_of
+from .._run.state import run_of
 from ..events import TrainBegin
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._checks import check_number
-from .._parameters import distinct_arrays, distinct_parameters, write_weights
-from .._snapshot import put_weights
-from .._state import Ending, run_of
+from .._mxnet.parameters import distinct_arrays, distinct_parameters, write_weights
+from .._run.best_weights import put_weights
+from .._run.state import Ending, run_of
 from ._after_update import AfterUpdate
 from .stopping import StoppingHandler
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from .._compat import mx_metric
 from .._metrics import Kernel, Rule
+from .._mxnet import mx_metric
 from ._base import Compiled, Setting
 from ._plan import Plan, Shape, along_axis, elementwise, mismatch, same_layout, scores
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._compat import NDArray, mx
+from .._mxnet import NDArray, mx
 
 _READ_AS_THEY_ARE = {
     np.dtype(name) for name in ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")

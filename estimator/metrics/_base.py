@@ -14,8 +14,8 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from .._compat import IS_MXNET_2, NDArray, mx, mx_metric
 from .._metrics import Accumulator, Fault, bind, force_copies, set_array_type
+from .._mxnet import IS_MXNET_2, NDArray, mx, mx_metric
 from ._arrays import as_array, as_list
 from ._device import DeviceSums, Partial, to_host
 from ._plan import Plan, Shape, mismatch

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .._compat import namesake
 from .._metrics import Kernel
+from .._mxnet import namesake
 from ._base import Compiled, Setting, Total, added
 from ._plan import Plan, Shape, scores
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._compat import namesake
 from .._metrics import Kernel, Rule
+from .._mxnet import namesake
 from ._base import Compiled, Setting, Total, added, one_of, padded_sum
 from ._plan import MAX_CLASSES, Plan, Shape, check_single_label, mismatch, one_per_label, scores
 from ._pooled import Pooled

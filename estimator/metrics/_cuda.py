@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._compat import mx
 from .._metrics import Kernel, Rule
+from .._mxnet import mx
 from ._plan import Plan
 
 # In float64s: the sizes of Header and Scratch in scan.cuh.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._compat import mx
-from .._from_numpy import from_numpy
+from .._mxnet import mx
+from .._mxnet.arrays import from_numpy
 from ._cuda import HEADER, SCRATCH, Launcher, Twin
 
 # MXNet's launches are not safe from two threads at once, and a read must not overtake one.

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from .._compat import mx_metric, namesake
 from .._metrics import Kernel
+from .._mxnet import mx_metric, namesake
 from ._base import Compiled, Setting
 from ._plan import Plan, Shape, scores
 

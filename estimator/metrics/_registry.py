@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from .._compat import mx_metric, namesake
+from .._mxnet import mx_metric, namesake
 from ._accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
 from ._auc import AUC
 from ._binary import F1, MCC

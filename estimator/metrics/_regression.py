@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .._compat import namesake
 from .._metrics import Kernel
+from .._mxnet import namesake
 from ._base import Compiled, Setting, Total, added, one_of
 from ._moments import merged_moments, merged_spread
 from ._plan import Plan, Shape, along_axis, elementwise, mismatch, same_layout

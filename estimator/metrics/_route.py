@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._compat import mx
-from .._from_numpy import from_numpy
 from .._metrics import Kernel, Rule, sums_on_host
+from .._mxnet import mx
+from .._mxnet.arrays import from_numpy
 from ._cuda import TYPE_NAMES, Launcher, has_nvrtc, twin_of
 from ._device import LOCK, DeviceSums, Partial, copied_to
 from ._plan import Plan

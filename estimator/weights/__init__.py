@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _files, _params_file
-from .._compat import mx
-from .._parameters import distinct_arrays, distinct_parameters, structural_names
-from .._trainer import master_copies
+from .._io import atomic, params_file
+from .._mxnet import mx
+from .._mxnet.parameters import distinct_arrays, distinct_parameters, structural_names
+from .._mxnet.trainers import master_copies
 from . import _matching
 from ._formats import Listing, Stored, format_of
 
@@ -37,7 +37,7 @@ def save(net: Any, path: str | os.PathLike[str]) -> None:
         if parameter._data is None:
             raise ValueError(f"{name} has no value yet. Initialise the net and run it once.")
         arrays[name] = _value(parameter)
-    with _files.replacing(path) as staged:
+    with atomic.replacing(path) as staged:
         write(staged, arrays)
 
 
@@ -109,7 +109,7 @@ def _plan(
     for name, key in pairs.items():
         stored, convert = listing[key], conversions.get(parameters[name], np.asarray)
         # A view of one zero has the shape that the header claims, and takes no memory.
-        fault = stored.fault or _params_file.misfit(
+        fault = stored.fault or params_file.misfit(
             parameters[name], convert(np.broadcast_to(np.int8(0), stored.shape)).shape
         )
         if fault:
@@ -144,7 +144,7 @@ def _apply(report: Report, values: dict[Any, np.ndarray], skip: bool, source: st
             "or layout='tensorflow' for TensorFlow's kernels."
         )
     for parameter, array in values.items():
-        parameter._load_init(_params_file.as_mxnet(array), None)
+        parameter._load_init(params_file.as_mxnet(array), None)
         if isinstance(parameter._trainer, mx.gluon.Trainer):  # or its next step would undo this
             for master in master_copies(parameter._trainer, parameter):
                 master[:] = array

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _params_file
 from .._extras import require
+from .._io import params_file
 
 Arrays = dict[str, np.ndarray]
 
@@ -48,25 +48,25 @@ def _naturally(name: str) -> list[Any]:
 
 @contextmanager
 def _list_params(path: Path) -> Iterator[Listing]:
-    entries = _params_file.contents(path)
+    entries = params_file.contents(path)
 
     def read(name: str) -> np.ndarray:
         if entries[name].offset is None:
-            return _params_file.load(path, entries)[name].asnumpy()
-        return _params_file.read(path, entries[name])
+            return params_file.load(path, entries)[name].asnumpy()
+        return params_file.read(path, entries[name])
 
     yield {name: Stored(entry.shape, partial(read, name)) for name, entry in entries.items()}
 
 
 def _write_params(path: Path, arrays: Arrays) -> None:
-    _params_file.save(path, {name: _params_file.as_mxnet(array) for name, array in arrays.items()})
+    params_file.save(path, {name: params_file.as_mxnet(array) for name, array in arrays.items()})
 
 
 @contextmanager
 def _list_npz(path: Path) -> Iterator[Listing]:
     yield {
-        name: _stored(path, entry.shape, entry.dtype, partial(_params_file.read_npz, path, name))
-        for name, entry in _params_file.npz_contents(path).items()
+        name: _stored(path, entry.shape, entry.dtype, partial(params_file.read_npz, path, name))
+        for name, entry in params_file.npz_contents(path).items()
     }
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._compat import mx
-from .._parameters import distinct_parameters, structural_names
+from .._mxnet import mx
+from .._mxnet.parameters import distinct_parameters, structural_names
 
 _TENSORFLOW_NAMES = {
     "kernel": "weight",

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from estimator import _codec as codec
+from estimator._io import codec
 from estimator._checkpoints import store
 
 from support import (

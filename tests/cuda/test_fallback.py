@@ -8,7 +8,8 @@ import mxnet as mx
 import numpy as np
 import pytest
 
-from estimator import _cuda_libraries, metrics
+from estimator import metrics
+from estimator._mxnet import cuda_libraries
 from estimator.metrics import _cuda, _route
 
 from support import gpus, output_of, python
@@ -112,8 +113,8 @@ def driver_and_wheels(tmp_path):
     )
     (tmp_path / "nvidia/all/lib").mkdir(parents=True)
     (tmp_path / "nvidia/__init__.py").touch()
-    for name in _cuda_libraries._WHEELS:
-        real = list(_cuda_libraries._in_wheels(name))
+    for name in cuda_libraries._WHEELS:
+        real = list(cuda_libraries._in_wheels(name))
         target = tmp_path / "nvidia/all/lib" / name
         if real:
             target.symlink_to(real[0])

@@ -7,8 +7,8 @@ import mxnet as mx
 import numpy as np
 import pytest
 
-from estimator import _trainer
-from estimator._shards import arrays_in
+from estimator._mxnet import trainers
+from estimator._mxnet.arrays import arrays_in
 
 from support import ROOT, build, call, gpus, loader, ours, output_of, stock
 
@@ -17,14 +17,14 @@ pytestmark = pytest.mark.mock
 
 def fill_states(est, **_):
     """Kernels leave the optimizer's state at zero, so give it values to find again."""
-    for updater in _trainer.updaters(est.trainer):
+    for updater in trainers.updaters(est.trainer):
         for index, state in updater.states.items():
             mx.nd.array(np.full(state.shape, index + 1)).copyto(state)
 
 
 RESUME = """
     import sys, estimator, mxnet as mx
-    from estimator import _trainer
+    from estimator._mxnet import trainers
     from support import build, loader, ours
     contexts = [mx.gpu(int(index)) for index in sys.argv[2:]] or [mx.cpu()]
     for resuming in (False, True):
@@ -35,7 +35,7 @@ RESUME = """
             assert est.trainer.optimizer.num_update == 8
         else:
             est.load_checkpoint(sys.argv[1])
-            states = _trainer.updaters(est.trainer)[0].states
+            states = trainers.updaters(est.trainer)[0].states
             print(sorted(x.asnumpy().min() for x in states.values()))
     import mock_cuda
     print([index for index in range(mx.context.num_gpus()) if mock_cuda.read(index).peak_bytes])
@@ -48,7 +48,7 @@ def test_a_checkpoint_of_four_gpus_opens_on_others(package, present, used, tmp_p
     est = build(package, contexts=gpus(4), settings={"momentum": 0.9})
     filler = call("batch_end", fill_states, package)
     est.fit(loader(), None, 1, [filler, package.CheckpointHandler(str(tmp_path))])
-    assert len({x.context for x in _trainer.updaters(est.trainer)[0].states.values()}) > 2
+    assert len({x.context for x in trainers.updaters(est.trainer)[0].states.values()}) > 2
     (tmp_path / "resume.py").write_text(dedent(RESUME))
     output = output_of(tmp_path / "resume.py", tmp_path, *used, MOCK_CUDA_DEVICES=str(present))
     assert output.splitlines() == ["[1.0, 2.0, 3.0, 4.0]", str(used)]
@@ -60,7 +60,7 @@ def test_weights_saved_from_an_absent_gpu_load_beside_sparse_ones(tmp_path):
     mx.nd.waitall()
     mx.nd.save(str(tmp_path / "w.params"), {"dense": dense, "sparse": sparse})
     code = """
-        from estimator import _params_file as f
+        from estimator._io import params_file as f
         print([x.asnumpy().tolist() for x in f.load("w.params", f.contents("w.params")).values()])
     """
     assert (

@@ -9,8 +9,9 @@ import pytest
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from estimator import _gradients, constraints, handlers
-from estimator._fast.loss import _SETTINGS as CACHED_LOSSES
+from estimator import constraints, handlers
+from estimator._step import gradients
+from estimator._step.fast.loss import _SETTINGS as CACHED_LOSSES
 from estimator.handlers import terminate_on_nan
 
 from support import Scripted, arrays, build, call, gpus, loader, mlp, ours, stock, weights
@@ -152,12 +153,12 @@ def test_every_handler_is_run():
 @pytest.mark.parametrize("counts", [(1, 1), (2, 4), (4, 2)], ids=str)
 @pytest.mark.parametrize("name", HANDLERS)
 def test_a_handler_runs_and_resumes(name, counts, dtype, tmp_path, monkeypatch):
-    finite_flag = _gradients.finite_flag
+    finite_flag = gradients.finite_flag
 
     def finite(arrays):  # MXNet's kernels would leave the flag at 0
         return mx.nd.array([1], finite_flag(arrays).context)
 
-    for module in (_gradients, terminate_on_nan):
+    for module in (gradients, terminate_on_nan):
         monkeypatch.setattr(module, "finite_flag", finite)
     for count, batches in zip(counts, (4, 9)):
         est, data = typed(dtype, count, seed=0)

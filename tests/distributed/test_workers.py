@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from estimator import ShardedSampler, _exchange
+from estimator import ShardedSampler
+from estimator._distributed import allgather
 
 from support import ROOT, build, environment, ours
 
@@ -197,4 +198,4 @@ def test_a_value_of_several_rounds_arrives_exactly():
         total = staticmethod(np.copy)
 
     value = np.random.rand(100_001)
-    np.testing.assert_array_equal(_exchange.gather(Echo, value)[0], value)
+    np.testing.assert_array_equal(allgather.gather(Echo, value)[0], value)

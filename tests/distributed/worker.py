@@ -18,7 +18,8 @@ from unittest import mock
 import mxnet as mx
 from mxnet import gluon
 
-from estimator import _exchange, handlers
+from estimator import handlers
+from estimator._distributed import allgather
 
 from support import Lines, arrays, call, mlp, weights
 
@@ -170,7 +171,7 @@ def dropped_samples(job):
 def talks(job):
     counts = []
     for batches in (1, 65):
-        with mock.patch.object(_exchange, "gather", wraps=_exchange.gather) as gather:
+        with mock.patch.object(allgather, "gather", wraps=allgather.gather) as gather:
             job.fit(train=job.loader(12 * batches), epochs=1)
         counts.append(gather.call_count)
         gather.reset_mock()  # its record of the calls holds the kvstore
@@ -249,16 +250,16 @@ def failure_before_thawing(job):
 
 
 def interrupt_in_a_talk(job):
-    total = _exchange._total
+    total = allgather._total
 
     def interrupted(engine, length, *arguments):
-        if length == _exchange._CHUNK and job.trainer.optimizer.num_update > start:
+        if length == allgather._CHUNK and job.trainer.optimizer.num_update > start:
             os.kill(os.getpid(), signal.SIGINT)
         return total(engine, length, *arguments)
 
     start = job.trainer.optimizer.num_update
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    with mock.patch.object(_exchange, "_total", interrupted if RANK == SIZE - 1 else total):
+    with mock.patch.object(allgather, "_total", interrupted if RANK == SIZE - 1 else total):
         return failed(job)
 
 

@@ -1,0 +1,1 @@
+"""Messages among the workers of a run on several machines. It knows no run and no handler."""

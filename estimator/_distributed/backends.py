@@ -1,0 +1,103 @@
+"""The one small interface over MXNet's parameter server and Horovod."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+
+from .._mxnet import mx
+from .._mxnet.arrays import from_numpy
+
+# Far above the index of any parameter.
+_FIRST_KEY = 1 << 20
+# Ahead of the gradients, whose priorities are 0 and below: a worker is waiting for the answer.
+_PRIORITY = 1
+
+
+class Engine:
+    rank: int
+    size: int
+    averages: bool  # whether the trainer divides the sum of the workers' gradients by `size`
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """The sum over all workers of a float32 vector."""
+        raise NotImplementedError
+
+
+class _ParameterServer(Engine):
+    averages = False
+
+    def __init__(self, store: Any) -> None:
+        self._store, self.rank, self.size = weakref.proxy(store), store.rank, store.num_workers
+        self._keys: dict[int, int] = {}
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        array = from_numpy(values, mx.cpu())
+        if len(values) not in self._keys:  # a key has one length for good
+            self._keys[len(values)] = _FIRST_KEY + len(self._keys)
+            self._store.init(self._keys[len(values)], mx.nd.zeros_like(array))
+        self._store.pushpull(self._keys[len(values)], array, priority=_PRIORITY)
+        return array.asnumpy()
+
+
+class _Horovod(Engine):
+    averages = True
+
+    def __init__(self, horovod: Any, trainer: Any) -> None:
+        self._horovod = horovod
+        group = getattr(trainer, "_process_set", None)
+        self._options = {} if group is None else {"process_set": group}
+        self.rank, self.size = (group or horovod).rank(), (group or horovod).size()
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        array, name = from_numpy(values, mx.cpu()), f"estimator.{len(values)}"
+        self._horovod.allreduce_(
+            array, average=False, name=name, priority=_PRIORITY, **self._options
+        )
+        return array.asnumpy()
+
+
+def store_kind(trainer: Any) -> str:
+    store = getattr(trainer, "_kvstore_params", {}).get("kvstore")
+    return str(getattr(store, "type", store))
+
+
+def engine_of(trainer: Any) -> Engine | None:
+    """None for a trainer on one machine."""
+    horovod = sys.modules.get("horovod.mxnet")
+    if horovod is not None and isinstance(trainer, horovod.DistributedTrainer):
+        return _Horovod(horovod, trainer)
+    if "dist" not in store_kind(trainer):
+        return None
+    settings = trainer._kvstore_params
+    if isinstance(settings["kvstore"], str):
+        if "DMLC_ROLE" not in os.environ:
+            raise ValueError(
+                f"The trainer has kvstore={settings['kvstore']!r}, but this process was not "
+                "launched as a worker: DMLC_ROLE is not set. Launch it as docs/distributed.md "
+                "shows, or use kvstore='device' on one machine."
+            )
+        # A second store would hang, so the trainer is given this one.
+        settings["kvstore"] = trainer._kvstore or _store_of_process(settings["kvstore"])
+    store = settings["kvstore"]
+    if not hasattr(store, "_estimator_engine"):
+        store._estimator_engine = _ParameterServer(store)
+    return store._estimator_engine
+
+
+_has_made_store = False
+
+
+def _store_of_process(kind: str) -> Any:
+    global _has_made_store
+    if _has_made_store:
+        raise ValueError(
+            f"This process has a {kind} kvstore already, and MXNet would hang on a second. "
+            "Use one gluon.Trainer for the life of a worker."
+        )
+    _has_made_store = True
+    return mx.kv.create(kind)

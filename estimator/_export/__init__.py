@@ -1,0 +1,1 @@
+"""Writes a trained net in the forms that other programs load."""

@@ -1,0 +1,1 @@
+"""Files: writing them whole, and the formats that several parts share."""

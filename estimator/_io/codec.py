@@ -1,0 +1,126 @@
+"""Turns a nest of plain values and arrays into JSON and numpy arrays, and back. No pickle."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._mxnet import NDArray, mx
+
+Arrays = dict[str, np.ndarray]
+
+
+class Encoder:
+    """Gathers the arrays of what it encodes, under names that begin with `prefix`.
+
+    An array on a GPU is marked with that GPU's place among `contexts`, so that it can come back
+    to the same place among others.
+    """
+
+    def __init__(self, contexts: Sequence[Any] = (), prefix: str = "") -> None:
+        self.arrays: Arrays = {}
+        self._contexts, self._prefix = contexts, prefix
+
+    def encode(self, value: Any) -> Any:
+        """JSON for `value`, whose arrays are copied. A `TypeError` names what cannot be encoded."""
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if type(value) is float:
+            return value if math.isfinite(value) else {"$": "float", "value": repr(value)}
+        if isinstance(value, (np.ndarray, np.generic)) and value.dtype.hasobject:
+            raise TypeError("an array of objects is not an array of numbers")
+        if isinstance(value, (NDArray, np.ndarray, np.generic)):
+            return self._encode_array(value)
+        if isinstance(value, Mapping):
+            if all(type(key) is str and key != "$" for key in value):
+                return {key: self.encode(item) for key, item in value.items()}
+            return {"$": "dict", "value": [self.encode(list(pair)) for pair in value.items()]}
+        if isinstance(value, list):
+            return [self.encode(item) for item in value]
+        if isinstance(value, (tuple, set, deque)):
+            kind = next(kind for kind in (tuple, set, deque) if isinstance(value, kind))
+            encoded = {"$": kind.__name__, "value": self.encode(list(value))}
+            return {**encoded, "maxlen": value.maxlen} if isinstance(value, deque) else encoded
+        raise TypeError(f"a {type(value).__name__} is not a number, string, list, dict or array")
+
+    def _encode_array(self, value: Any) -> Any:
+        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+            return {"$": "scalar", "dtype": value.dtype.str, "value": self.encode(value.item())}
+        name = f"{self._prefix}{len(self.arrays)}"
+        if not isinstance(value, NDArray):
+            self.arrays[name] = np.array(value)
+            return {"$": "numpy", "value": name}
+        self.arrays[name], context = value.asnumpy(), value.context
+        encoded: Any = {
+            "$": "mx.np" if isinstance(value, mx.np.ndarray) else "mx.nd",
+            "value": name,
+        }
+        if context.device_type == "gpu" and context in self._contexts:
+            encoded["context"] = self._contexts.index(context)
+        elif context.device_type == "gpu":
+            encoded["gpu"] = context.device_id
+        return encoded
+
+
+class _Checker(Encoder):
+    def _encode_array(self, value: Any) -> None:
+        pass
+
+
+def _device_of(encoded: dict[str, Any], contexts: Sequence[Any]) -> Any:
+    if not contexts or not {"context", "gpu"} & encoded.keys():
+        return mx.cpu()
+    if "gpu" in encoded and encoded["gpu"] < mx.context.num_gpus():
+        return mx.gpu(encoded["gpu"])
+    return contexts[encoded.get("context", 0) % len(contexts)]
+
+
+def decode(value: Any, arrays: Mapping[str, np.ndarray], contexts: Sequence[Any] = ()) -> Any:
+    """Without `contexts`, every array is put on the host."""
+    if isinstance(value, list):
+        return [decode(item, arrays, contexts) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "$" not in value:
+        return {key: decode(item, arrays, contexts) for key, item in value.items()}
+    kind, content = value["$"], decode(value["value"], arrays, contexts)
+    if kind == "scalar":
+        return np.dtype(value["dtype"]).type(content)
+    if kind == "deque":
+        return deque(content, value["maxlen"])
+    if kind == "numpy":
+        return arrays[content]
+    if kind in ("mx.nd", "mx.np"):
+        array = arrays[content]
+        create = mx.nd.array if kind == "mx.nd" else mx.np.array
+        return create(array, dtype=array.dtype, ctx=_device_of(value, contexts))
+    return {"float": float, "dict": dict, "tuple": tuple, "set": set}[kind](content)
+
+
+def can_encode(value: Any) -> bool:
+    try:
+        _Checker().encode(value)
+    except (TypeError, RecursionError):
+        return False
+    return True
+
+
+def pack(value: Any) -> bytes:
+    """`value` as bytes, to send to other workers."""
+    encoder = Encoder()
+    text = json.dumps(encoder.encode(value)).encode()
+    buffer = io.BytesIO()
+    if encoder.arrays:
+        np.savez(buffer, **encoder.arrays)
+    return text + b"\n" + buffer.getvalue()
+
+
+def unpack(data: bytes) -> Any:
+    text, _, archive = data.partition(b"\n")
+    return decode(json.loads(text), np.load(io.BytesIO(archive)) if archive else {})

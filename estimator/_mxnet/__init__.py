@@ -1,0 +1,103 @@
+"""Imports MXNet, with the few patches it needs today. Every other module takes `mx` from here."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from . import cuda_libraries
+
+_NO_MXNET = """estimator needs MXNet, which is not installed. Run one of:
+    pip install "mxnet==1.9.1" "numpy<2"         (CPU)
+    pip install "mxnet-cu112==1.9.1" "numpy<2"   (with CUDA 11.2 installed)
+    pip install "mxnet-cu117==1.9.1" "numpy<2"   (with CUDA 11.7 installed)
+or, in a checkout of gluon-estimator:
+    pip install ".[cpu]"                         (or [cu112], [cu117], which bring CUDA)"""
+
+
+def _import_mxnet() -> ModuleType:
+    if "mxnet" not in sys.modules:
+        if importlib.util.find_spec("mxnet") is None:
+            raise ModuleNotFoundError(_NO_MXNET, name="mxnet")
+        if int(np.__version__.split(".")[0]) >= 2:
+            raise ImportError(
+                f'MXNet does not run on numpy {np.__version__}. Run: pip install "numpy<2"'
+            )
+        # A failed import leaves submodules behind, and a retry would then be incomplete.
+        for name in [name for name in sys.modules if name.startswith("mxnet.")]:
+            del sys.modules[name]
+        if importlib.util.find_spec("distutils") is None:
+            importlib.import_module("setuptools")  # supplies it from Python 3.12 on
+        cuda_libraries.load()
+    if "bool" not in vars(np) and np.lib.NumpyVersion(np.__version__) >= "1.24.0":
+        vars(np)["bool"] = bool  # MXNet uses the alias after its import too, so it stays
+    try:
+        return importlib.import_module("mxnet")
+    except OSError as error:
+        remedy = cuda_libraries.what_is_missing() or (
+            "It needs libgomp and libquadmath (apt-get install libgomp1 libquadmath0), "
+            "and a GPU build needs its CUDA libraries too."
+        )
+        raise ImportError(f"MXNet's library did not load: {error}.\n{remedy}") from error
+
+
+try:
+    mx: Any = _import_mxnet()
+except ImportError as _error:
+    # Python imports the package before its __main__, and has "-m" in argv until then.
+    if sys.argv == ["-m", "--info"]:
+        sys.exit(str(_error))
+    raise
+IS_MXNET_2 = not hasattr(mx, "metric")
+# There, BatchNorm's backward pass writes its running statistics without telling the engine.
+BACKWARD_RACES = mx.__version__.startswith(("1.6.", "1.7."))
+mx_metric: Any = mx.gluon.metric if IS_MXNET_2 else mx.metric
+NDArray: Any = mx.nd.NDArray
+
+# Held from before `install()`, only to recognise handlers that were built on MXNet's classes.
+_stock_handlers = importlib.import_module("mxnet.gluon.contrib.estimator.event_handler")
+
+
+def namesake(name: str) -> Any:
+    """MXNet's metric class of this name, to subclass. MXNet 2 has redefined all but three."""
+    if not IS_MXNET_2 or name in ("Accuracy", "TopKAccuracy", "Loss"):
+        return getattr(mx_metric, name)
+
+    def refuse(self: Any, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"{name} is compiled for MXNet 1 only. Use gluon.metric's.")
+
+    members = {"__init__": refuse, "sum_metric": None, "global_sum_metric": None}
+    return type(name, (mx_metric.EvalMetric,), members)
+
+
+def contexts_of(trainer: Any) -> list[Any]:
+    return trainer._devices if IS_MXNET_2 else trainer._contexts
+
+
+def is_a(handler: object, kind: type) -> bool:
+    """Whether `handler` is an instance of `kind`, or of MXNet's class of that name."""
+    return isinstance(handler, (kind, getattr(_stock_handlers, kind.__name__, kind)))
+
+
+def is_stock_handler(handler: object) -> bool:
+    return isinstance(handler, _stock_handlers.EventHandler)
+
+
+def is_ours(value: object) -> bool:
+    """Whether this package defines the class of `value`, so that no code of the user's runs."""
+    in_package = type(value).__module__.startswith("estimator.")
+    return in_package and not getattr(value, "_runs_user_code", False)
+
+
+def amp() -> Any:
+    """MXNet's mixed precision module, which `import mxnet` does not load."""
+    return importlib.import_module("mxnet.contrib.amp")
+
+
+def amp_is_on() -> bool:
+    return getattr(sys.modules.get("mxnet.contrib.amp.amp"), "_amp_initialized", False)

@@ -1,0 +1,34 @@
+"""Shortcuts through MXNet's Python, each taken only where the result is the same, bit for bit.
+
+`Estimator(fast_paths=False)` turns them all off, and the plain path is their test oracle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from . import mx
+
+# The shortcuts repeat what this release's Python does, and are tested against it.
+_KNOWN_MXNET = mx.__version__.startswith("1.9.")
+
+
+def enabled(estimator: Any) -> bool:
+    return _KNOWN_MXNET and getattr(estimator, "fast_paths", False)
+
+
+def untouched(kind: type, *methods: str, exact: bool = True) -> Callable[[Any], bool]:
+    """A test for an object of this type on which none of these methods has been replaced."""
+    if not _KNOWN_MXNET:
+        return lambda value: False
+    read, names = attrgetter(*methods), frozenset(methods)
+    originals = read(kind)
+    if not all(getattr(kind, name).__module__.startswith("mxnet.") for name in methods):
+        return lambda value: False
+    return lambda value: (
+        (type(value) is kind if exact else isinstance(value, kind))
+        and read(type(value)) == originals
+        and names.isdisjoint(vars(value))
+    )

@@ -1,0 +1,596 @@
+# The kernels: each adds one pair of arrays to a vector of sums. They run on MXNet's threads and
+# never call Python. A kernel that meets a bad value records it, and adds nothing of that pair.
+# kernels.cu holds the twin of each for arrays on a GPU, with the same sums.
+
+from libc.math cimport exp, fabs, floor, isnan, log, pow, sqrt, trunc
+from libc.stdint cimport int32_t, int64_t
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy
+
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_t:
+        pass
+
+    int pthread_create(pthread_t*, const void*, void* (*)(void*) noexcept nogil, void*)
+    int pthread_join(pthread_t, void**)
+
+
+cdef extern from "simd.h" nogil:
+    enum:
+        T_F32, T_F64, T_BOOL, T_BF16
+
+    ctypedef struct Loops:
+        const char* name
+        void (*widen)(const void*, int, int64_t, int64_t, int64_t, double*) noexcept nogil
+        int64_t (*hits_f32)(const float*, int32_t, const double*, int64_t, int32_t) noexcept nogil
+        int64_t (*hits_f64)(const double*, int32_t, const double*, int64_t, int32_t) noexcept nogil
+        int32_t (*argmax_f32)(const float*, int32_t) noexcept nogil
+        int32_t (*argmax_f64)(const double*, int32_t) noexcept nogil
+        int (*any_negative)(const double*, int64_t) noexcept nogil
+        double (*sum)(const double*, int64_t) noexcept nogil
+        double (*absolute_error)(const double*, const double*, int64_t) noexcept nogil
+        double (*squared_error)(const double*, const double*, int64_t) noexcept nogil
+        double (*absolute_error_f32)(const float*, const float*, int64_t) noexcept nogil
+        double (*squared_error_f32)(const float*, const float*, int64_t) noexcept nogil
+        void (*products)(
+            const double*, const double*, int64_t, double, double, double*
+        ) noexcept nogil
+        double (*sum_exp)(const double*, int64_t, double) noexcept nogil
+
+    int supported_loops(const Loops** out)
+
+
+# Each kernel, and the sums that it keeps.
+cpdef enum Kernel:
+    TOP_K          # hits, rows
+    MATCH          # hits, rows
+    SUM            # total, values
+    BINARY_COUNTS  # true negatives, false positives, false negatives, true positives; per update
+    CLASS_COUNTS   # hits, predictions, labels; per class
+    CONFUSION      # a count per (label, prediction), in the order of `cell`
+    LOG_LOSS       # total, rows
+    ERRORS         # total, values, sum of pairs' means, sum of their roots, pairs
+    CORRELATION    # sum of pairs' correlations, pairs, then the six of `merge_moments`
+    RESIDUALS      # rows, label mean, label spread, squared error; per column
+    HISTOGRAM      # negatives, positives; per bin
+    COSINE         # total, rows
+    DISTANCE       # total, rows
+
+# How a row of labels or predictions names a class.
+cpdef enum Rule:
+    INDEX
+    ARGMAX
+    THRESHOLD
+
+cpdef enum Fault:
+    NO_FAULT
+    BAD_LABEL
+    BAD_PREDICTION
+    NO_MEMORY
+
+cdef enum:
+    BLOCK = 512           # values widened at a time: two blocks stay in the first-level cache
+    NEGATIVE_SCAN = 512   # scores searched for a negative, besides those that the labels pick
+    MAX_THREADS = 4
+    VALUES_A_THREAD = 1 << 20
+
+cdef int64_t threads = min(
+    MAX_THREADS,
+    len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+)
+
+cdef double LOGIT_RANGE = 16.0
+
+
+# The fields are those of metrics/_plan.py's `Plan`, which documents them.
+cdef struct Plan:
+    Kernel kernel
+    int64_t outer
+    int64_t classes
+    int64_t inner
+    Rule label_rule
+    Rule pred_rule
+    int64_t limit
+    double number
+    double least
+    double ignore
+    bint has_ignore
+    bint logits
+    bint truncate
+    bint per_update
+
+
+cdef struct View:
+    const void* data
+    int dtype
+
+
+cdef struct Sums:
+    double* values
+    int64_t size
+    int64_t capacity
+    Fault fault
+    double bad_value
+    bint notice  # something deserves the metric's one warning
+
+
+cdef struct Work:
+    const Plan* plan
+    const Loops* loops
+    View label
+    View pred
+    Sums* sums
+    int64_t rows
+    int64_t update
+    double* scratch  # room for two rows
+
+
+cdef void fail(Work* w, Fault fault, double value) noexcept nogil:
+    if w.sums.fault == NO_FAULT:
+        w.sums.fault = fault
+        w.sums.bad_value = value
+
+
+cdef double* room(Work* w, int64_t size) noexcept nogil:
+    """The sums, grown with zeros to at least `size`; NULL if there is no memory."""
+    cdef Sums* sums = w.sums
+    cdef double* grown
+    cdef int64_t capacity = max(size, 2 * sums.capacity)
+    if size > sums.capacity:
+        grown = <double*>calloc(capacity, sizeof(double))
+        if grown == NULL:
+            fail(w, NO_MEMORY, size)
+            return NULL
+        if sums.size:
+            memcpy(grown, sums.values, sums.size * sizeof(double))
+        free(sums.values)
+        sums.values = grown
+        sums.capacity = capacity
+    sums.size = max(sums.size, size)
+    return sums.values
+
+
+cdef void add_ratio(Work* w, double total, double count) noexcept nogil:
+    cdef double* sums = room(w, 2)
+    if sums != NULL:
+        sums[0] += total
+        sums[1] += count
+
+
+cdef inline double value_at(Work* w, View* view, int64_t index) noexcept nogil:
+    cdef double value
+    if view.dtype == T_F32:
+        return (<const float*>view.data)[index]
+    w.loops.widen(view.data, view.dtype, index, 1, 1, &value)
+    return value
+
+
+cdef inline int64_t row_start(Work* w, int64_t row) noexcept nogil:
+    cdef int64_t inner = w.plan.inner
+    if inner == 1:
+        return row * w.plan.classes
+    return (row // inner) * w.plan.classes * inner + row % inner
+
+
+cdef inline const double* widened(
+    Work* w, View* view, int64_t start, int64_t stride, int64_t n, double* scratch
+) noexcept nogil:
+    if view.dtype == T_F64 and stride == 1:
+        return <const double*>view.data + start
+    w.loops.widen(view.data, view.dtype, start, stride, n, scratch)
+    return scratch
+
+
+cdef inline const double* wide_row(
+    Work* w, View* view, int64_t row, double* scratch
+) noexcept nogil:
+    return widened(w, view, row_start(w, row), w.plan.inner, w.plan.classes, scratch)
+
+
+cdef inline double class_of(Work* w, View* view, Rule rule, int64_t row) noexcept nogil:
+    cdef int32_t classes = <int32_t>w.plan.classes
+    if rule == INDEX:
+        return trunc(value_at(w, view, row))
+    if rule == THRESHOLD:
+        return value_at(w, view, row) > w.plan.number
+    cdef const float* pair
+    if view.dtype == T_F32 and w.plan.inner == 1:
+        if classes == 2:
+            pair = <const float*>view.data + 2 * row
+            return (not pair[1] <= pair[0]) & (pair[0] == pair[0])
+        return w.loops.argmax_f32(<const float*>view.data + row * classes, classes)
+    return w.loops.argmax_f64(wide_row(w, view, row, w.scratch), classes)
+
+
+cdef int64_t classes_named(Work* w, View* view, int64_t limit, Fault fault) noexcept nogil:
+    """One more than the greatest index in `view`, or 0 after recording a bad one."""
+    cdef int64_t row
+    cdef double value, greatest = 0
+    for row in range(w.rows):
+        value = value_at(w, view, row)
+        if not (-1 < value < limit and (w.plan.truncate or value == <int64_t>value)):
+            fail(w, fault, value)
+            return 0
+        greatest = max(greatest, value)
+    return <int64_t>greatest + 1
+
+
+cdef int64_t top_k_hits(Work* w, int64_t begin, int64_t end) noexcept nogil:
+    cdef double[BLOCK] block
+    cdef const double* labels = block
+    cdef int64_t i, n, hits = 0
+    cdef int32_t classes = <int32_t>w.plan.classes, k = <int32_t>w.plan.number
+    while begin < end:
+        n = min(<int64_t>BLOCK, end - begin)
+        if w.plan.label_rule == INDEX:
+            labels = widened(w, &w.label, begin, 1, n, block)
+        else:
+            for i in range(n):
+                block[i] = class_of(w, &w.label, ARGMAX, begin + i)
+        if w.pred.dtype == T_F32 and w.plan.inner == 1:
+            hits += w.loops.hits_f32(
+                <const float*>w.pred.data + begin * classes, classes, labels, n, k
+            )
+        else:
+            for i in range(n):
+                hits += w.loops.hits_f64(
+                    wide_row(w, &w.pred, begin + i, w.scratch), classes, labels + i, 1, k
+                )
+        begin += n
+    return hits
+
+
+cdef struct Share:
+    Work* work
+    int64_t begin
+    int64_t end
+    int64_t hits
+    pthread_t thread
+    bint started
+
+
+cdef void* count_share(void* argument) noexcept nogil:
+    cdef Share* share = <Share*>argument
+    share.hits = top_k_hits(share.work, share.begin, share.end)
+    return NULL
+
+
+cdef void top_k(Work* w) noexcept nogil:
+    # One core cannot use all of the memory's bandwidth. Counts add up alike on any number.
+    cdef Share[MAX_THREADS] shares
+    cdef int64_t i, hits = 0, count = min(threads, w.rows * w.plan.classes // VALUES_A_THREAD)
+    if count < 2 or w.pred.dtype != T_F32 or w.plan.inner > 1 or w.plan.label_rule != INDEX:
+        count = 1  # these need the one scratch row
+    for i in reversed(range(count)):
+        shares[i].work = w
+        shares[i].begin = w.rows * i // count
+        shares[i].end = w.rows * (i + 1) // count
+        shares[i].started = i and not pthread_create(
+            &shares[i].thread, NULL, count_share, &shares[i]
+        )
+    for i in range(count):
+        if shares[i].started:
+            pthread_join(shares[i].thread, NULL)
+        else:
+            count_share(&shares[i])
+        hits += shares[i].hits
+    add_ratio(w, hits, w.rows)
+
+
+cdef void match(Work* w) noexcept nogil:
+    cdef int64_t row, hits = 0
+    cdef double pred, label
+    if w.plan.limit and not classes_named(w, &w.label, w.plan.limit, BAD_LABEL):
+        return
+    for row in range(w.rows):
+        pred = value_at(w, &w.pred, row)
+        label = value_at(w, &w.label, row)
+        if w.plan.pred_rule == THRESHOLD:
+            hits += (pred > w.plan.number) == (label > 0.5)
+        else:
+            hits += trunc(pred) == trunc(label)
+            w.sums.notice |= fabs(pred - trunc(pred)) > 0
+    add_ratio(w, hits, w.rows)
+
+
+cdef void total(Work* w) noexcept nogil:
+    cdef double[BLOCK] block
+    cdef int64_t n, start = 0
+    cdef double result = 0
+    while start < w.rows:
+        n = min(<int64_t>BLOCK, w.rows - start)
+        result += w.loops.sum(widened(w, &w.pred, start, 1, n, block), n)
+        start += n
+    add_ratio(w, result, w.rows)
+
+
+cdef void binary_counts(Work* w) noexcept nogil:
+    # Any two label values will do, such as -1 and 1; the positive class is 1.
+    cdef int64_t row, slot = 4 * w.update if w.plan.per_update else 0
+    cdef double label, low = class_of(w, &w.label, INDEX, 0), high = low
+    cdef int64_t[4] counts = [0, 0, 0, 0]
+    cdef int64_t others = 0
+    for row in range(w.rows):
+        label = class_of(w, &w.label, INDEX, row)
+        if isnan(label):
+            fail(w, BAD_LABEL, label)
+            return
+        low = min(low, label)
+        high = max(high, label)
+        counts[2 * (label == 1) + (class_of(w, &w.pred, ARGMAX, row) == 1)] += 1
+    if high - low > 1:
+        for row in range(w.rows):
+            label = class_of(w, &w.label, INDEX, row)
+            others += (label != low) & (label != high)
+    if others:
+        fail(w, BAD_LABEL, high if high > 1 else low)
+        return
+    cdef double* sums = room(w, slot + 4)
+    if sums != NULL:
+        for row in range(4):
+            sums[slot + row] += counts[row]
+
+
+cdef inline int64_t cell(int64_t label, int64_t pred) noexcept nogil:
+    """Number the matrix in shells around its corner, so that it grows by appending."""
+    return label * label + pred if label >= pred else pred * pred + pred + 1 + label
+
+
+cdef void class_counts(Work* w) noexcept nogil:
+    cdef int64_t row, label, pred, side = classes_named(w, &w.label, w.plan.limit, BAD_LABEL)
+    cdef bint matrix = w.plan.kernel == CONFUSION
+    if not side:
+        return
+    if w.plan.pred_rule == INDEX:
+        pred = classes_named(w, &w.pred, w.plan.limit, BAD_PREDICTION)
+        if not pred:
+            return
+        side = max(side, pred)
+    else:
+        side = w.plan.limit
+    cdef double* sums = room(w, side * side if matrix else 3 * side)
+    if sums == NULL:
+        return
+    for row in range(w.rows):
+        # Clamped, in case memory shared with numpy or another process changes under us.
+        label = within(value_at(w, &w.label, row), side)
+        pred = within(class_of(w, &w.pred, w.plan.pred_rule, row), side)
+        if matrix:
+            sums[cell(label, pred)] += 1
+        else:
+            sums[3 * label] += label == pred
+            sums[3 * pred + 1] += 1
+            sums[3 * label + 2] += 1
+
+
+cdef inline int64_t within(double index, int64_t size) noexcept nogil:
+    return <int64_t>index if 0 <= index < size else 0
+
+
+cdef void log_loss(Work* w) noexcept nogil:
+    cdef const Plan* plan = w.plan
+    cdef double[NEGATIVE_SCAN] block
+    cdef const double* scores
+    cdef int64_t row, n, counted = 0
+    cdef double label, score, top, result = 0, product = 1
+    cdef bint negative = False
+    for row in range(w.rows):
+        label = value_at(w, &w.label, row)
+        if plan.has_ignore and (label == plan.ignore or isnan(label) and isnan(plan.ignore)):
+            continue
+        if not -1 < label < plan.classes:
+            fail(w, BAD_LABEL, label)
+            return
+        if plan.logits:
+            scores = wide_row(w, &w.pred, row, w.scratch)
+            top = scores[w.loops.argmax_f64(scores, <int32_t>plan.classes)]
+            result += log(w.loops.sum_exp(scores, plan.classes, top))
+            result += top - scores[<int64_t>label]
+        else:
+            if row * plan.classes < NEGATIVE_SCAN:
+                n = min(<int64_t>NEGATIVE_SCAN, plan.classes)
+                scores = widened(w, &w.pred, row_start(w, row), plan.inner, n, block)
+                negative |= w.loops.any_negative(scores, n)
+            score = value_at(w, &w.pred, row_start(w, row) + <int64_t>label * plan.inner)
+            negative |= score < 0
+            score += plan.number
+            if score < plan.least:
+                score = plan.least
+            # One logarithm serves many rows, for as long as their product stays in range.
+            if 1e-50 < score < 1e50 and 1e-200 < product < 1e200:
+                product *= score
+            else:
+                result -= log(product) + log(score)
+                product = 1
+        counted += 1
+    w.sums.notice |= negative
+    add_ratio(w, result - log(product), counted)
+
+
+cdef void errors(Work* w) noexcept nogil:
+    cdef double[BLOCK] label_block, pred_block
+    cdef const double* x
+    cdef const double* y
+    cdef int64_t n, start = 0
+    cdef double result = 0
+    if w.label.dtype == T_F32 and w.pred.dtype == T_F32:
+        in_place = w.loops.absolute_error_f32 if w.plan.number == 1 else w.loops.squared_error_f32
+        result = in_place(<const float*>w.label.data, <const float*>w.pred.data, w.rows)
+        start = w.rows
+    while start < w.rows:
+        n = min(<int64_t>BLOCK, w.rows - start)
+        x = widened(w, &w.label, start, 1, n, label_block)
+        y = widened(w, &w.pred, start, 1, n, pred_block)
+        if w.plan.number == 1:
+            result += w.loops.absolute_error(x, y, n)
+        else:
+            result += w.loops.squared_error(x, y, n)
+        start += n
+    cdef double* sums = room(w, 5)
+    if sums != NULL:
+        sums[0] += result
+        sums[1] += w.rows
+        sums[2] += result / w.rows
+        sums[3] += sqrt(result / w.rows)
+        sums[4] += 1
+
+
+cdef void merge_moments(double* a, const double* b) noexcept nogil:
+    """Add b to a. Each is a count, two means, and the centred sums of xx, yy and xy."""
+    cdef double count = a[0] + b[0], dx = b[1] - a[1], dy = b[2] - a[2]
+    cdef double share = b[0] / count, weight = a[0] * share
+    a[0] = count
+    a[1] += dx * share
+    a[2] += dy * share
+    a[3] += b[3] + dx * dx * weight
+    a[4] += b[4] + dy * dy * weight
+    a[5] += b[5] + dx * dy * weight
+
+
+cdef double mean_of(Work* w, const double* x, int64_t n) noexcept nogil:
+    """Exact for equal values, whose sum would round and leave them a spread."""
+    cdef int64_t i
+    for i in range(1, n):
+        if x[i] != x[0]:
+            return w.loops.sum(x, n) / n
+    return x[0]
+
+
+cdef void block_moments(
+    Work* w, int64_t start, int64_t stride, int64_t rows, double* out, double* squared_error
+) noexcept nogil:
+    cdef double[BLOCK] label_block, pred_block
+    cdef double[6] block
+    cdef const double* x
+    cdef const double* y
+    cdef int64_t n, done = 0
+    while done < rows:
+        n = min(<int64_t>BLOCK, rows - done)
+        x = widened(w, &w.label, start + done * stride, stride, n, label_block)
+        y = widened(w, &w.pred, start + done * stride, stride, n, pred_block)
+        block[0] = n
+        block[1] = mean_of(w, x, n)
+        block[2] = mean_of(w, y, n)
+        w.loops.products(x, y, n, block[1], block[2], &block[3])
+        merge_moments(out, block)
+        if squared_error != NULL:
+            squared_error[0] += w.loops.squared_error(x, y, n)
+        done += n
+
+
+cdef void correlation(Work* w) noexcept nogil:
+    cdef double[6] pair = [0, 0, 0, 0, 0, 0]
+    cdef double* sums = room(w, 8)
+    if sums == NULL:
+        return
+    block_moments(w, 0, 1, w.rows, pair, NULL)
+    sums[0] += pair[5] / (sqrt(pair[3]) * sqrt(pair[4]))
+    sums[1] += 1
+    merge_moments(sums + 2, pair)
+
+
+cdef void residuals(Work* w) noexcept nogil:
+    cdef int64_t column, columns = w.plan.classes
+    cdef double[6] moments
+    cdef double* sums = room(w, 4 * columns)
+    if sums == NULL:
+        return
+    for column in range(columns):
+        moments[:] = [sums[0], sums[1], 0, sums[2], 0, 0]
+        block_moments(w, column, columns, w.rows, moments, sums + 3)
+        sums[0] = moments[0]
+        sums[1] = moments[1]
+        sums[2] = moments[3]
+        sums += 4
+
+
+cdef inline double positive_score(Work* w, int64_t row) noexcept nogil:
+    if w.plan.classes == 1:
+        return value_at(w, &w.pred, row)
+    cdef int64_t start = row_start(w, row)
+    cdef double score = value_at(w, &w.pred, start + w.plan.inner)
+    return score - value_at(w, &w.pred, start) if w.plan.logits else score
+
+
+cdef void histogram(Work* w) noexcept nogil:
+    cdef int64_t row, bins = w.plan.limit
+    cdef double score
+    if not classes_named(w, &w.label, 2, BAD_LABEL):
+        return
+    for row in range(w.rows):
+        score = positive_score(w, row)
+        if isnan(score) or not (w.plan.logits or 0 <= score <= 1):
+            fail(w, BAD_PREDICTION, score)
+            return
+    cdef double* sums = room(w, 2 * bins)
+    if sums == NULL:
+        return
+    for row in range(w.rows):
+        score = positive_score(w, row)
+        if not w.plan.logits:
+            score = log(score / (1 - score))
+        score = floor((score + LOGIT_RANGE) * (bins / (2 * LOGIT_RANGE)))
+        sums[2 * within(min(score, bins - 1.0), bins) + (value_at(w, &w.label, row) == 1)] += 1
+
+
+cdef void vectors(Work* w) noexcept nogil:
+    cdef int64_t row, i, n = w.plan.classes
+    cdef double power = w.plan.number, result = 0, distance
+    cdef double[3] products
+    cdef const double* x
+    cdef const double* y
+    for row in range(w.rows):
+        x = wide_row(w, &w.label, row, w.scratch)
+        y = wide_row(w, &w.pred, row, w.scratch + n)
+        if w.plan.kernel == COSINE:
+            w.loops.products(x, y, n, 0, 0, products)
+            result += products[2] / (
+                max(sqrt(products[0]), w.plan.least) * max(sqrt(products[1]), w.plan.least)
+            )
+        elif power == 1:
+            result += w.loops.absolute_error(x, y, n)
+        elif power == 2:
+            result += sqrt(w.loops.squared_error(x, y, n))
+        else:
+            distance = 0
+            for i in range(n):
+                distance += pow(fabs(x[i] - y[i]), power)
+            result += pow(distance, 1 / power)
+    add_ratio(w, result, w.rows)
+
+
+cdef void run_kernel(Work* w) noexcept nogil:
+    cdef Kernel kernel = w.plan.kernel
+    cdef double[2 * BLOCK] small_scratch
+    w.rows = w.plan.outer * w.plan.inner
+    w.scratch = small_scratch
+    if w.plan.classes > BLOCK:
+        w.scratch = <double*>malloc(2 * w.plan.classes * sizeof(double))
+        if w.scratch == NULL:
+            fail(w, NO_MEMORY, 2 * w.plan.classes)
+            return
+    if kernel == TOP_K:
+        top_k(w)
+    elif kernel == MATCH:
+        match(w)
+    elif kernel == SUM:
+        total(w)
+    elif kernel == BINARY_COUNTS:
+        binary_counts(w)
+    elif kernel == CLASS_COUNTS or kernel == CONFUSION:
+        class_counts(w)
+    elif kernel == LOG_LOSS:
+        log_loss(w)
+    elif kernel == ERRORS:
+        errors(w)
+    elif kernel == CORRELATION:
+        correlation(w)
+    elif kernel == RESIDUALS:
+        residuals(w)
+    elif kernel == HISTOGRAM:
+        histogram(w)
+    else:
+        vectors(w)
+    if w.plan.classes > BLOCK:
+        free(w.scratch)

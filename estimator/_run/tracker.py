@@ -1,0 +1,191 @@
+"""Names an estimator's metrics, picks the default ones, and reads them for the history."""
+
+from __future__ import annotations
+
+import copy
+import math
+import numbers
+import string
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .. import metrics as compiled
+from .._mxnet import NDArray, mx, mx_metric
+from .._step.shards import Fields, arrays_in
+from ..history import plain
+
+ROLES = ("training", "validation")
+
+
+def suggested_metric(loss: Any) -> Any:
+    """The accuracy that reads labels as `loss` does, or None."""
+    if not isinstance(loss, mx.gluon.loss.SoftmaxCrossEntropyLoss):
+        return None
+    axis, sparse_label = getattr(loss, "_axis", -1), getattr(loss, "_sparse_label", True)
+    return compiled.Accuracy(axis=axis, sparse_label=sparse_label)
+
+
+def default_metrics(training_loss: Any, loss: Any) -> list[Any]:
+    """The metrics for `loss`. Scripts count on their places, so the training loss decides those."""
+    accuracy = suggested_metric(training_loss)
+    if accuracy is not None:
+        accuracy = suggested_metric(loss) or accuracy
+    mean_loss = compiled.Loss(getattr(loss, "name", type(loss).__name__).rstrip(string.digits))
+    return [mean_loss] if accuracy is None else [accuracy, mean_loss]
+
+
+def apart_from(train_metrics: list[Any], val_metrics: list[Any]) -> list[Any]:
+    shared = [metric for metric in val_metrics if any(metric is other for other in train_metrics)]
+    if shared:
+        warnings.warn(
+            f"The metric {shared[0].name!r} was given for both training and validation, so "
+            "validation takes a copy. Find it in estimator.val_metrics.",
+            stacklevel=3,
+        )
+    return [copy.deepcopy(metric) if metric in shared else metric for metric in val_metrics]
+
+
+def in_role(name: str, role: str) -> str:
+    if name.startswith(f"{role} "):
+        return name
+    first, _, rest = name.partition(" ")
+    return f"{role} {rest if first in ROLES and rest else name}"
+
+
+def name_for_role(metrics: Iterable[Any], role: str) -> None:
+    for metric in metrics:
+        if isinstance(metric.name, str):
+            metric.name = in_role(metric.name, role)
+        else:
+            metric.name = [in_role(name, role) for name in metric.name]
+
+
+def has_data(metric: Any, value: Any) -> bool:
+    """NaN alone does not tell a metric that was never updated from one that has diverged."""
+    counted = getattr(metric, "num_inst", 0)
+    counted = any(counted) if isinstance(counted, (list, tuple)) else plain(counted)
+    return bool(counted) or not (isinstance(value, numbers.Real) and value != value)
+
+
+def read(metric: Any) -> list[tuple[str, Any]]:
+    """Read a metric where MXNet would not. The user's own `get` may reset it, or need data."""
+    if type(metric).__module__ in (mx_metric.__name__, compiled.__name__):
+        return metric.get_name_value()
+    try:
+        return copy.copy(metric).get_name_value()
+    except Exception:
+        if has_data(metric, math.nan):
+            raise
+        return []
+
+
+def update_metric(metric: Any, label: Any, pred: Any, loss: Any) -> None:
+    if isinstance(metric, mx_metric.Loss):
+        metric.update(0, loss)
+    else:
+        labels = _picked(label, metric, "label_names")
+        metric.update(labels, _picked(pred, metric, "output_names"))
+
+
+def _picked(shards: Any, metric: Any, option: str) -> Any:
+    """Where a shard holds several arrays, the ones that the metric's `option` points at."""
+    names = getattr(metric, option, None)
+    if names is None or not (isinstance(shards, list) and shards):
+        return shards
+    if not isinstance(shards[0], (list, tuple, Mapping)):
+        return shards
+    names = names if isinstance(names, (list, tuple)) else [names]
+    named = isinstance(shards[0], (Fields, Mapping)) or hasattr(shards[0], "_fields")
+    if not named and any(isinstance(name, str) for name in names):
+        return shards  # names of a Module's outputs, which mean nothing here
+    try:
+        return [_member(shard, name) for shard in shards for name in names]
+    except (AttributeError, LookupError, ValueError):
+        shard = shards[0]
+        keys = shard.keys if isinstance(shard, Fields) else getattr(shard, "_fields", None)
+        choices = list(shard if isinstance(shard, Mapping) else keys or range(len(shard)))
+        raise ValueError(
+            f"Metric {metric.name!r} has {option}={names}, but the choices are {choices}."
+        ) from None
+
+
+def _member(shard: Any, name: Any) -> Any:
+    if isinstance(shard, Fields):
+        return shard[shard.keys.index(name)] if shard.keys.count(name) == 1 else shard[int(name)]
+    return (
+        getattr(shard, name) if isinstance(name, str) and isinstance(shard, tuple) else shard[name]
+    )
+
+
+class Tracker:
+    """One role's metrics, and beside them those that only the history shows."""
+
+    def __init__(self, role: str, metrics: list[Any], loss: Any, defaults: bool) -> None:
+        self.role, self.metrics = role, metrics
+        self.loss = compiled.Loss(f"{role} loss")
+        self.unlogged = [self.loss]
+        # MXNet logs no accuracy for this loss, and scripts count on where the loss stands.
+        if defaults and type(loss) is mx.gluon.loss.SigmoidBinaryCrossEntropyLoss:
+            accuracy = compiled.BinaryAccuracy(f"{role} accuracy")
+            accuracy.threshold = 0.5 if loss._from_sigmoid else 0.0
+            accuracy._soft_labels = True
+            self.unlogged.append(accuracy)
+
+    def reset(self) -> None:
+        for metric in self.unlogged:
+            metric.reset()
+
+    def update(self, label: Any, pred: Any, loss: Any) -> None:
+        """A processor of the user's own may return anything, which must not end its run."""
+        if type(loss) is list and all(type(part) is NDArray for part in loss):
+            self.loss.update(None, loss)
+        elif loss is not None:
+            parts = loss if isinstance(loss, (list, tuple)) else [loss]
+            floats = [part for part in parts if isinstance(part, (int, float))]
+            self.loss.update(None, [*arrays_in(parts), *([[x] for x in floats])])
+        for accuracy in self.unlogged[1:]:
+            labels, preds = list(arrays_in(label)), list(arrays_in(pred))
+            if [x.size for x in labels] == [x.size for x in preds]:
+                accuracy.update(labels, preds)
+
+    def readings(self) -> dict[str, tuple[Any, Any]]:
+        """Each name in the history, with its metric and its value now."""
+        readings: dict[str, tuple[Any, Any]] = {}
+        for metric in self.metrics:
+            for name, value in read(metric):
+                readings[self._unique(name, readings)] = metric, plain(value)
+        for metric in self.unlogged:
+            name, value = metric.get()
+            if name not in readings or not has_data(*readings[name]):
+                readings[name] = metric, plain(value)
+        return readings
+
+    def values(self) -> dict[str, Any]:
+        """The readings of the metrics that have been updated."""
+        return {name: pair[1] for name, pair in self.readings().items() if has_data(*pair)}
+
+    def names(self) -> dict[str, Any]:
+        """Each name with its metric, without reading any: some cannot be read while empty."""
+        names: dict[str, Any] = {}
+        for metric in self.metrics:
+            for name in [metric.name] if isinstance(metric.name, str) else metric.name:
+                names[self._unique(name, names)] = metric
+        for metric in self.unlogged:
+            names.setdefault(metric.name, metric)
+        return names
+
+    def _unique(self, name: str, taken: Mapping[str, Any]) -> str:
+        name = name if self.role in ROLES else in_role(name, self.role)
+        unique, count = name, 1
+        while unique in taken:
+            count += 1
+            unique = f"{name} ({count})"
+        return unique
+
+
+def tracker_for(estimator: Any, role: str) -> Tracker:
+    defaults = getattr(estimator, "_has_default_metrics", False)
+    if role == "training":
+        return Tracker(role, estimator.train_metrics, estimator.loss, defaults)
+    return Tracker(role, estimator.val_metrics, estimator.val_loss, defaults)

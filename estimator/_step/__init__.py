@@ -1,0 +1,1 @@
+"""One batch, from its fields to new weights."""

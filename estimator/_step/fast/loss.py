@@ -1,0 +1,74 @@
+"""Runs one of MXNet's own losses as a single cached graph, and leaves the user's object alone."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from ..._mxnet import NDArray, amp_is_on, mx
+from ..._mxnet.unmodified import enabled, untouched
+
+_losses = mx.gluon.loss
+# The losses whose graph gives the very values and gradients of their step-by-step form.
+_SETTINGS = {
+    _losses.SoftmaxCrossEntropyLoss: ("_axis", "_sparse_label", "_from_logits"),
+    _losses.SigmoidBinaryCrossEntropyLoss: ("_from_sigmoid",),
+    _losses.L1Loss: (),
+    _losses.L2Loss: (),
+    _losses.HuberLoss: ("_rho",),
+    _losses.HingeLoss: ("_margin",),
+    _losses.SquaredHingeLoss: ("_margin",),
+    _losses.LogisticLoss: ("_label_format",),
+}
+_IS_PLAIN = {kind: untouched(kind, "__call__", "forward", "hybrid_forward") for kind in _SETTINGS}
+_PLAIN_VALUES = (int, float, bool, str, type(None))
+
+
+@lru_cache(maxsize=64)
+def _graph(
+    kind: type, settings: tuple[Any, ...], count: int, inlined: bool
+) -> tuple[Any, list[int]]:
+    twin: Any = object.__new__(kind)
+    vars(twin).update(zip(("_weight", "_batch_axis", *_SETTINGS[kind]), settings))
+    # A name manager of our own, or the user's next unnamed layer would be numbered differently.
+    with mx.name.NameManager():
+        graph = twin.hybrid_forward(mx.sym, *(mx.sym.var(str(i)) for i in range(count)))
+    flags = [("inline_limit", 1 << 20)] * inlined
+    return mx.nd.CachedOp(graph, flags), [int(name) for name in graph.list_inputs()]
+
+
+def _cached(loss: Any, arguments: list[Any]) -> tuple[Any, list[int]] | None:
+    kind: Any = type(loss)
+    state = vars(loss)
+    if (
+        kind not in _SETTINGS
+        or not _IS_PLAIN[kind](loss)
+        or loss._active
+        or loss._forward_hooks
+        or loss._forward_pre_hooks
+        or len(arguments) not in (2, 3)
+        or any(type(argument) is not NDArray for argument in arguments)
+        or mx.is_np_shape()
+        or amp_is_on()
+    ):
+        return None
+    settings = (loss._weight, loss._batch_axis, *(state[name] for name in _SETTINGS[kind]))
+    if not all(type(setting) in _PLAIN_VALUES for setting in settings):
+        return None
+    return _graph(kind, settings, len(arguments), _would_be_fused(arguments[0]))
+
+
+def _would_be_fused(array: Any) -> bool:
+    """On a GPU MXNet fuses a graph unless it is inlined, and fused kernels round otherwise."""
+    return array.context.device_type == "gpu"
+
+
+def apply_loss(estimator: Any, loss: Any, arguments: list[Any]) -> Any:
+    cached = _cached(loss, arguments) if enabled(estimator) else None
+    if cached is not None:
+        operator, order = cached
+        try:
+            return operator(*(arguments[index] for index in order))
+        except mx.MXNetError:
+            pass  # the plain path either copes with these shapes, or raises the error users know
+    return loss(*arguments)

@@ -1,0 +1,160 @@
+"""Sums, checks and clips gradients on their devices. Only `all_finite` waits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._distributed.workers import Crew
+from .._mxnet import mx
+from .._mxnet.parameters import trainer_parameters
+from .._mxnet.trainers import trainable
+from .shards import zero
+
+nd = mx.nd
+
+
+def fresh(trainer: Any) -> list[Any]:
+    """The parameters whose gradient the last batches have written."""
+    return [parameter for parameter in trainable(trainer) if parameter._data[0]._fresh_grad]
+
+
+def mark_used(parameters: list[Any]) -> None:
+    for parameter in parameters:
+        for array in parameter._data:
+            array._fresh_grad = False
+
+
+def even_out_stale(trainer: Any, crew: Crew) -> None:
+    """A parameter that only some devices used is updated on all, or they would drift apart."""
+    parameters = trainable(trainer)
+    used = crew.gather([int(any(x._fresh_grad for x in each._data)) for each in parameters])
+    for parameter, by_worker in zip(parameters, zip(*used)):
+        for array, grad in zip(parameter._data, parameter.list_grad()):
+            if not array._fresh_grad and len(parameter._data) * crew.size > 1:
+                zero(grad)
+                array._fresh_grad = any(by_worker)
+
+
+def _dense(grad: Any) -> Any:
+    return grad if grad.stype == "default" else grad.tostype("default")
+
+
+def _wide(grad: Any) -> Any:
+    return grad.astype("float32") if grad.dtype == np.float16 else grad
+
+
+def _by_device(parameters: list[Any]) -> list[tuple[Any, ...]]:
+    return list(zip(*([grad.as_nd_ndarray() for grad in p.list_grad()] for p in parameters)))
+
+
+def all_finite(parameters: list[Any]) -> bool:
+    """After the reduction every device holds the same gradients, so the first speaks for all."""
+    return not parameters or bool(finite_flag(_by_device(parameters)[0]).asnumpy()[0])
+
+
+def finite_flag(arrays: Sequence[Any]) -> Any:
+    """An array that will hold 1 if every value is finite, and else 0."""
+    flags: dict[Any, Any] = {}
+    for array in (x.as_nd_ndarray() for x in arrays if np.dtype(x.dtype).kind == "f"):
+        if array.context not in flags:
+            flags[array.context] = nd.ones((1,), array.context)
+        nd.all_finite(_dense(array), init_output=False, out=flags[array.context])
+    context = arrays[0].context
+    return math.prod((x.as_in_context(context) for x in flags.values()), start=nd.ones(1, context))
+
+
+class Clipping(NamedTuple):
+    """Limits on the mean gradient, applied in this order."""
+
+    clip_value: float | None = None
+    clip_norm: float | None = None
+    clip_global_norm: float | None = None
+
+    def given(self) -> dict[str, float]:
+        return {name: limit for name, limit in zip(self._fields, self) if limit is not None}
+
+    def apply(self, parameters: list[Any], to_mean: float) -> None:
+        """The gradients are sums; `to_mean` is the factor that the optimizer will apply."""
+        for grads in _by_device(parameters):
+            if self.clip_value is not None:
+                limit = self.clip_value / to_mean
+                for grad in grads:
+                    nd.clip(grad, -limit, limit, out=grad)
+            if self.clip_norm is not None:
+                for grad in grads:
+                    _limit_norm((grad,), self.clip_norm / to_mean)
+            if self.clip_global_norm is not None:
+                _limit_norm(grads, self.clip_global_norm / to_mean)
+
+
+def _limit_norm(grads: tuple[Any, ...], limit: float) -> None:
+    norms = [nd.norm(_wide(grad)).reshape((1,)).astype("float64") for grad in grads]
+    norm = nd.norm(nd.concat(*norms, dim=0)).reshape((1,))
+    factor = limit / nd.maximum(norm, limit)
+    for grad in grads:
+        wide = _wide(_dense(grad))
+        scaled = nd.broadcast_mul(wide, factor.astype(wide.dtype).reshape((1,) * grad.ndim))
+        if grad.stype != "default":
+            scaled = nd.sparse.retain(scaled.tostype(grad.stype), grad.indices)
+        scaled.astype(grad.dtype, copy=False).copyto(grad)
+
+
+class GradientSums:
+    """Adds up the gradients of several batches, on each device, without changing `grad_req`."""
+
+    def __init__(self, estimator: Any) -> None:
+        self._estimator = estimator
+        self._sums: dict[Any, list[Any]] = {}
+        self.batches, self._size = 0, 0.0
+
+    def add(self, size: float, samples: int | None = None) -> None:
+        """`samples` is given for a loss that is their mean, which must count as often."""
+        for parameter in trainable(self._estimator.trainer):
+            for index, (array, grad) in enumerate(zip(parameter._data, parameter.list_grad())):
+                if not array._fresh_grad:
+                    continue
+                sums = self._sums.setdefault(parameter, [None] * len(parameter._data))
+                grad = _wide(grad.as_nd_ndarray())
+                grad = grad * (samples / size) if samples else grad
+                sums[index] = grad.copy() if sums[index] is None else sums[index] + grad
+                array._fresh_grad = False
+            if parameter.grad_req == "add":
+                parameter.zero_grad()
+        self.batches += 1
+        self._size += samples or size
+
+    def hand_over(self) -> float:
+        """Put the sums where the trainer reads gradients, and return the size of their batch."""
+        for parameter, sums in self._sums.items():
+            if parameter.grad_req == "null":  # frozen part-way through the group
+                continue
+            for array, grad, total in zip(parameter._data, parameter.list_grad(), sums):
+                if total is None:
+                    zero(grad)
+                else:
+                    total.astype(grad.dtype, copy=False).copyto(grad.as_nd_ndarray())
+                array._fresh_grad = True
+        size, self._sums = self._size, {}
+        self.batches = self._size = 0
+        return size
+
+    def state_dict(self) -> dict[str, Any]:
+        parameters = trainer_parameters(self._estimator).items()
+        sums = {name: self._sums[p] for name, p in parameters if p in self._sums}
+        return {"batches": self.batches, "size": self._size, "sums": sums}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        parameters = trainer_parameters(self._estimator)
+        self.batches, self._size, self._sums = state["batches"], state["size"], {}
+        for name, saved in state["sums"].items():
+            grads = parameters[name].list_grad()
+            sums = self._sums[parameters[name]] = [None] * len(grads)
+            for index, total in enumerate(saved):  # with fewer devices now, some take several
+                if total is not None:
+                    index %= len(grads)
+                    total = total.as_in_context(grads[index].context).tostype(grads[index].stype)
+                    sums[index] = total if sums[index] is None else sums[index] + total

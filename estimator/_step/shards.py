@@ -1,0 +1,172 @@
+"""Splits a batch among devices, and accounts for shards of unequal size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from .._mxnet import NDArray, mx
+
+
+class Shards(list):
+    """One entry for each device that got samples."""
+
+    sizes: Sequence[int] = ()
+    idle: Sequence[Any] = ()  # the contexts that a very small batch did not reach
+
+
+class Fields(tuple):
+    """Several fields of one shard. `keys` are their positions or keys in the batch."""
+
+    keys: Sequence[Any] = ()
+
+
+def arrays_in(value: Any) -> Iterator[Any]:
+    """The arrays in a nest of lists, tuples and dicts."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            yield from arrays_in(item)
+    elif hasattr(value, "shape"):
+        yield value
+
+
+def map_arrays(function: Any, *nests: Any) -> Any:
+    """Apply `function` to the corresponding leaves of nests that have one structure."""
+    first = nests[0]
+    if isinstance(first, Mapping):
+        return {key: map_arrays(function, *(nest[key] for nest in nests)) for key in first}
+    if isinstance(first, (list, tuple)):
+        parts = [map_arrays(function, *items) for items in zip(*nests)]
+        return parts if isinstance(first, list) else tuple(parts)
+    return function(*nests)
+
+
+def length_along(array: Any, batch_axis: int) -> int:
+    shape = array.shape
+    return shape[batch_axis if -len(shape) <= batch_axis < len(shape) else 0] if shape else 1
+
+
+def sliced(array: Any, axis: int, begin: int, end: int) -> Any:
+    if axis == 0:
+        return array[begin:end]
+    if not isinstance(array, NDArray) or isinstance(array, mx.np.ndarray):
+        return array[(slice(None),) * axis + (slice(begin, end),)]
+    return array.slice_axis(axis=axis, begin=begin, end=end)
+
+
+def _as_ndarray(field: Any, context: Any) -> Any:
+    if isinstance(field, NDArray):
+        return field.as_np_ndarray() if type(field) is NDArray and mx.is_np_array() else field
+    try:
+        return (mx.np.array if mx.is_np_array() else mx.nd.array)(field, ctx=context)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"A field of the batch is a {type(field).__name__}, which is not an array of numbers. "
+            "Pick the fields to use with BatchProcessor(inputs=, labels=)."
+        ) from error
+
+
+class Splitter:
+    """Splits every field of a batch where it splits the first input."""
+
+    def __init__(self, first: Any, contexts: Sequence[Any], batch_axis: int) -> None:
+        self._contexts, self._axis = contexts, batch_axis
+        self.sizes: Sequence[int] = ()
+        if len(contexts) > 1:
+            first = _as_ndarray(first, contexts[0])
+            self._shape = first.shape
+            if not -len(self._shape) <= batch_axis < len(self._shape):
+                raise ValueError(
+                    f"batch_axis is {batch_axis}, but the data has the shape {self._shape}. "
+                    "Give the axis along which its samples lie."
+                )
+            self._axis %= len(self._shape)
+            self._samples = self._shape[self._axis]
+            each, extra = divmod(self._samples, len(contexts))
+            self.sizes = [each + (i < extra) for i in range(min(len(contexts), self._samples))]
+
+    def shards(self, parts: Any) -> Shards:
+        shards = Shards(parts)
+        if self.sizes:
+            shards.sizes, shards.idle = self.sizes, self._contexts[len(self.sizes) :]
+        return shards
+
+    def split(self, field: Any) -> list[Any]:
+        array = _as_ndarray(field, self._contexts[0])
+        if not self.sizes:
+            return [array.as_in_context(self._contexts[0])]
+        return [part.as_in_context(each) for part, each in zip(self._parts(array), self._contexts)]
+
+    def _parts(self, array: Any) -> list[Any]:
+        shape, axis, samples = array.shape, self._axis, self._samples
+        bounds = [0, *accumulate(self.sizes)]
+        spans = list(zip(bounds, bounds[1:]))
+        for candidate in (axis, 0):
+            if candidate < len(shape) and shape[candidate] == samples:
+                return [sliced(array, candidate, begin, end) for begin, end in spans]
+        if axis == 1 and shape[:1] == (self._shape[0] * samples,):  # flattened, time-major
+            steps = array.reshape((self._shape[0], samples, *shape[1:]))
+            return [sliced(steps, 1, *span).reshape((-1, *shape[1:])) for span in spans]
+        if axis < len(shape) and shape[axis] % samples == 0:  # several rows for each sample
+            rows = shape[axis] // samples
+            return [sliced(array, axis, begin * rows, end * rows) for begin, end in spans]
+        if axis < len(shape) and shape[axis] % len(self._contexts) == 0 == samples % len(spans):
+            return mx.gluon.utils.split_data(array, len(self._contexts), axis)
+        raise ValueError(
+            f"A field of shape {shape} cannot be split among devices with data of shape "
+            f"{self._shape}, which has {samples} samples along batch_axis {axis}. "
+            "Give every field an entry for each sample."
+        )
+
+
+def weighted_by_size(losses: list[Any], sizes: Sequence[int]) -> list[Any]:
+    """A loss that has averaged over its samples must count for more on a larger shard."""
+    if len(set(sizes)) < 2 or len({loss.shape for loss in losses}) > 1:
+        return losses
+    return [loss * (size * len(sizes) / sum(sizes)) for loss, size in zip(losses, sizes)]
+
+
+def step_size(losses: list[Any], data: Any, batch_axis: int) -> int:
+    """What the summed gradient is divided by: the first axis of the loss of the whole batch."""
+    shapes = [loss.shape or (1,) for loss in losses]
+    leading = sum(shape[0] for shape in shapes)
+    if batch_axis == 0 or len(shapes) == 1 or data is None or len(data.shape) <= batch_axis:
+        return leading
+    axis = batch_axis % len(data.shape)
+    samples = data.shape[axis]
+    split_further_in = (
+        axis > 0
+        and all(len(shape) > axis and shape[0] == shapes[0][0] for shape in shapes)
+        and sum(shape[axis] for shape in shapes) == samples
+        and (leading != samples or shapes[0][0] == data.shape[0])
+    )
+    return shapes[0][0] if split_further_in else leading
+
+
+def zero_idle_gradients(trainer: Any, data: Any) -> None:
+    """A device without samples adds nothing to the gradient, and still takes the update."""
+    for context in getattr(data, "idle", ()):
+        for parameter in trainer._params:
+            if parameter.grad_req == "null" or parameter._data is None:
+                continue
+            if parameter.grad_req == "write":
+                zero(parameter.grad(context))
+            used = any(array._fresh_grad for array in parameter._data)
+            parameter._check_and_get(parameter._data, context)._fresh_grad = used
+
+
+def zero(array: Any) -> None:
+    array = array.as_nd_ndarray()
+    mx.nd.zeros_like(array, out=array)
+
+
+def samples_averaged(losses: list[Any], data: Any, batch_axis: int) -> int | None:
+    """The number of samples, if the loss has no entry for each of them."""
+    if data is None or not data.shape:
+        return None
+    lengths = {1, data.shape[0]} if batch_axis else {1}
+    averaged = all(loss.size == (loss.shape or (1,))[0] and loss.size in lengths for loss in losses)
+    return length_along(data, batch_axis) if averaged else None

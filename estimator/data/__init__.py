@@ -1,0 +1,5 @@
+"""Sources of batches other than a `DataLoader`, and a sampler for several workers."""
+
+from ._batches import Batches, ShardedSampler
+
+__all__ = ["Batches", "ShardedSampler"]

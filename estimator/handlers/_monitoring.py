@@ -1,0 +1,30 @@
+"""What the handlers that watch a metric share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._run.monitor import Monitor
+
+
+class Watching:
+    """Keeps MXNet's `monitor` and `monitor_op` attributes, which scripts read and set."""
+
+    monitor: Any
+    monitor_op: Any
+    _value_monitor: Monitor
+
+    def _take_monitor(self, monitor: Any, mode: str) -> None:
+        self.monitor, self._monitor_mode = monitor, mode
+        self._value_monitor = Monitor(monitor, mode)
+        self.monitor_op = self._taken_op = np.less if self._value_monitor.minimises else np.greater
+
+    def _bind_monitor(self, estimator: Any) -> None:
+        if self.monitor_op is not self._taken_op:
+            self._take_monitor(self.monitor, "min" if self.monitor_op is np.less else "max")
+        elif self.monitor is not self._value_monitor.target:
+            self._take_monitor(self.monitor, self._monitor_mode)
+        self._value_monitor.bind(estimator)
+        self.monitor_op = self._taken_op = np.less if self._value_monitor.minimises else np.greater

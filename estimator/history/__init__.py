@@ -1,0 +1,132 @@
+"""What a run measured, and when."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._io import atomic, codec
+from . import _csv, _plot
+
+_FORMAT = 1
+
+
+class Series(list):
+    """The values of one name. `epochs` and `batches` say when each of them was measured."""
+
+    def __init__(
+        self, values: Iterable[Any] = (), epochs: Iterable[int] = (), batches: Iterable[int] = ()
+    ) -> None:
+        super().__init__(values)
+        self.epochs = list(epochs)
+        self.batches = list(batches)
+
+
+def no_such_name(name: str, known: Iterable[str]) -> str:
+    *others, last = [repr(each) for each in known] or ["nothing yet"]
+    tracked = f"{', '.join(others)} and {last}" if others else last
+    return f"No metric is named {name!r}. This estimator tracks {tracked}."
+
+
+class History(Mapping[str, Series]):
+    """Maps a name, such as "validation accuracy", to a list with a value for each measurement.
+
+    Each list also has `epochs`, numbered from 0 as in the log, and `batches`, the number of
+    batches trained by then. `stop_reason` says why the run ended.
+    """
+
+    def __init__(self) -> None:
+        self._series: dict[str, Series] = {}
+        self.stop_reason: str | None = None
+
+    def __getitem__(self, name: str) -> Series:
+        if name not in self._series:
+            raise KeyError(no_such_name(name, self))
+        return self._series[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._series)
+
+    def __len__(self) -> int:
+        return len(self._series)
+
+    def __repr__(self) -> str:
+        return f"History({self._series}, stop_reason={self.stop_reason!r})"
+
+    def plot(
+        self, path: str | os.PathLike[str] | None = None, names: Iterable[str] | None = None
+    ) -> Any:
+        """Draw `names`, or everything up to twelve panels, and return the matplotlib figure.
+
+        With `path`, also save it, in the format that the suffix names.
+        """
+        names = [names] if isinstance(names, str) else names
+        figure = _plot.figure({name: self[name] for name in (self if names is None else names)})
+        if path is not None:
+            with atomic.replacing(path, durable=False) as staged:
+                figure.savefig(staged, format=Path(path).suffix[1:].lower() or "png", dpi=110)
+        return figure
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write a table: epoch, batch, and a column for each name. It has no `stop_reason`."""
+        with atomic.replacing(path) as staged:
+            _csv.write(self._as_dict(), staged)
+
+    def to_json(self, path: str | os.PathLike[str]) -> None:
+        content = {"format": _FORMAT, "stop_reason": self.stop_reason, "series": self._as_dict()}
+        with atomic.replacing(path) as staged:
+            staged.write_text(json.dumps(codec.Encoder().encode(content)) + "\n")
+
+    @classmethod
+    def from_csv(cls, path: str | os.PathLike[str]) -> History:
+        history = cls()
+        history._load(_csv.read(Path(path)))
+        return history
+
+    @classmethod
+    def from_json(cls, path: str | os.PathLike[str]) -> History:
+        history = cls()
+        try:
+            content = codec.decode(json.loads(Path(path).read_bytes()), {})
+            if content["format"] > _FORMAT:
+                raise ValueError("its format is newer. Upgrade gluon-estimator")
+            history._load(content["series"])
+            history.stop_reason = content["stop_reason"]
+            if any(not len(x) == len(x.epochs) == len(x.batches) for x in history.values()):
+                raise ValueError("a series has not one epoch and one batch for each value")
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} is not a history as to_json writes it: {cause}.") from None
+        return history
+
+    def _declare(self, name: str) -> Series:
+        return self._series.setdefault(name, Series())
+
+    def _record(self, name: str, value: Any, epoch: int, batch: int) -> None:
+        series = self._declare(name)
+        series.append(plain(value))
+        series.epochs.append(epoch)
+        series.batches.append(batch)
+
+    def _as_dict(self) -> dict[str, dict[str, list[Any]]]:
+        return {
+            name: {"values": list(each), "epochs": each.epochs[:], "batches": each.batches[:]}
+            for name, each in self.items()
+        }
+
+    def _load(self, series: Mapping[str, Mapping[str, list[Any]]]) -> None:
+        self._series.update({name: Series(**fields) for name, fields in series.items()})
+
+
+def plain(value: Any) -> Any:
+    """A Python number, or nested lists of them for an array."""
+    if hasattr(value, "asnumpy"):
+        value = value.asnumpy()
+    if isinstance(value, np.ndarray) and value.shape == (1,):
+        value = value[0]
+    return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
