@@ -13,12 +13,12 @@ import estimator
 import fit
 
 import mxnet as mx
-from estimator._crew import Crew
+from estimator._distributed.workers import Workers
 from mxnet import gluon
 
 EPOCHS = 2
 MOST_COST = 0.05
-USUAL, BASELINE = "a talk once in 16 batches", "gradients alone"
+USUAL, BASELINE = "agreeing once in 16 batches", "gradients alone"
 
 
 def main():
@@ -45,14 +45,14 @@ def main():
         return (time.perf_counter() - start) / (EPOCHS * job.batches) * 1e6
 
     def without_agreement():
-        with mock.patch("estimator.estimator.crew_for", lambda trainer: Crew()):
+        with mock.patch("estimator.estimator.workers_for", lambda trainer: Workers()):
             return timed()
 
     own = type("Own", (estimator.BatchEnd,), {})()
     timers = {
         USUAL: timed,
         BASELINE: without_agreement,
-        "a talk after every batch": lambda: timed(handlers=own),
+        "agreeing after every batch": lambda: timed(handlers=own),
         "MXNet's estimator": lambda: timed(stock),
     }
     times = common.interleaved(timers, rounds=int(sys.argv[2]) if sys.argv[2:] else 21)

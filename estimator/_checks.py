@@ -1,15 +1,31 @@
-"""Checks on the arguments that `Estimator` and its handlers take."""
+"""Checks the arguments that `Estimator` and its handlers take, and warns."""
 
 from __future__ import annotations
 
 import inspect
 import numbers
+import sys
 import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ._mxnet import is_stock_handler, mx, mx_metric
-from .events import EventHandler
+from ._mxnet import mx, mx_metric
+from ._mxnet.parameters import arrays_of, is_deferred
+from ._mxnet.types import Block, Context, Handler, Metric, Trainer
+
+_NOT_THE_USERS = ("estimator", "mxnet", "contextlib")
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line that led here."""
+    frame, level = sys._getframe(), 1  # noqa: SLF001
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, level)
+
+
+def is_from_package(value: object) -> bool:
+    return type(value).__module__.startswith("estimator.")
 
 
 class ContextError(RuntimeError, ValueError):
@@ -22,7 +38,7 @@ def check_metrics(metrics: Any) -> list[Any]:
         return check_metrics(metrics.metrics)
     if isinstance(metrics, mx_metric.EvalMetric):
         return [metrics]
-    given = _as_list(metrics)
+    given = as_list(metrics)
     if not all(isinstance(metric, mx_metric.EvalMetric) for metric in given):
         raise ValueError(
             f"metrics must be a Metric or a list of Metric, but got {metrics!r}. "
@@ -31,29 +47,13 @@ def check_metrics(metrics: Any) -> list[Any]:
     return [member for metric in given for member in check_metrics(metric)]
 
 
-def check_handlers(handlers: Any) -> list[Any]:
-    """A new list of handlers."""
-    given = [handlers] if _is_handler(handlers) else _as_list(handlers)
-    for handler in given:
-        if not _is_handler(handler):
-            raise ValueError(
-                f"handlers must be an EventHandler or a list of EventHandler, but got {handler!r}. "
-                "Pass an instance of a class that inherits a mixin such as EpochEnd."
-            )
-    return given
-
-
-def _is_handler(value: Any) -> bool:
-    return isinstance(value, EventHandler) or is_stock_handler(value)
-
-
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     if not value:
         return []
     return list(value) if hasattr(value, "__iter__") and not isinstance(value, str) else [value]
 
 
-def check_metric_references(handler: Any, known_metrics: Collection[Any]) -> None:
+def check_metric_references(handler: Handler, known_metrics: Collection[Metric]) -> None:
     """Refuse a handler that holds a metric which the estimator does not know."""
     for attribute in (name for name in dir(handler) if "metric" in name):
         try:
@@ -66,7 +66,7 @@ def check_metric_references(handler: Any, known_metrics: Collection[Any]) -> Non
                     check_metric_known(handler, metric, known_metrics)
 
 
-def check_metric_known(handler: Any, metric: Any, known_metrics: Collection[Any]) -> None:
+def check_metric_known(handler: Handler, metric: Metric, known_metrics: Collection[Metric]) -> None:
     if metric not in known_metrics:
         raise ValueError(
             f"Event handler {type(handler).__name__} refers to a metric instance "
@@ -101,14 +101,13 @@ def check_loss(loss: Any) -> Any:
     return loss
 
 
-def check_context(context: Any) -> list[Any]:
+def check_context(context: Context) -> list[Any]:
     gpus = [mx.gpu(index) for index in range(mx.context.num_gpus())]
     if not context:
         if len(gpus) > 1:
-            warnings.warn(
+            warn(
                 "You have multiple GPUs, gpu(0) will be used by default. "
                 "To train on more, list them: context=[mx.gpu(0), mx.gpu(1)].",
-                stacklevel=4,
             )
         return gpus[:1] or [mx.cpu()]
     contexts = list(context) if isinstance(context, (list, tuple)) else [context]
@@ -129,7 +128,7 @@ def check_context(context: Any) -> list[Any]:
 
 
 def check_placement(
-    net: Any, contexts: list[Any], exactly: bool = False, among: Collection[Any] | None = None
+    net: Block, contexts: list[Context], exactly: bool = False, among: Collection[Any] | None = None
 ) -> None:
     """Refuse a net that is missing from one of `contexts` or, with `exactly`, is on others too."""
 
@@ -138,7 +137,7 @@ def check_placement(
 
     wanted = devices(contexts)
     for parameter in net.collect_params().values() if hasattr(net, "collect_params") else ():
-        if parameter._data is None and not parameter._deferred_init:
+        if not (arrays_of(parameter) or is_deferred(parameter)):
             continue
         if among is not None and parameter not in among:  # the net may move data to a frozen part
             continue
@@ -157,7 +156,7 @@ def check_number(name: str, value: Any) -> Any:
     return value
 
 
-def check_no_scheduler(trainer: Any, handler: Any) -> None:
+def check_no_scheduler(trainer: Trainer, handler: Handler) -> None:
     if trainer.optimizer.lr_scheduler is not None:
         raise ValueError(
             f"{type(handler).__name__} sets the learning rate, but the optimizer's lr_scheduler "

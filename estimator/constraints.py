@@ -7,24 +7,26 @@ from typing import Any
 import numpy as np
 
 from ._checks import check_positive
+from ._io.arguments import RemembersArguments
 from ._mxnet import mx
+from ._mxnet.types import Array
 
 __all__ = ["Clip", "Mask", "MaxNorm"]
 
 
-class MaxNorm:
+class MaxNorm(RemembersArguments):
     """Limit the L2 norm of each slice along `axis`: by default, each unit's incoming weights."""
 
     def __init__(self, limit: float, axis: int = 0) -> None:
         self.limit, self.axis = check_positive("limit", limit), axis
 
-    def __call__(self, weights: Any) -> Any:
+    def __call__(self, weights: Array) -> Any:
         others = tuple(axis for axis in range(weights.ndim) if axis != self.axis % weights.ndim)
         norms = mx.nd.norm(weights, axis=others, keepdims=True) if others else weights.abs()
         return weights * (self.limit / mx.nd.maximum(norms, self.limit))
 
 
-class Clip:
+class Clip(RemembersArguments):
     """Keep every weight from `low` to `high`."""
 
     def __init__(self, low: float, high: float) -> None:
@@ -32,18 +34,18 @@ class Clip:
             raise ValueError(f"low is {low!r} and high is {high!r}. Give the smaller one first.")
         self.low, self.high = low, high
 
-    def __call__(self, weights: Any) -> Any:
+    def __call__(self, weights: Array) -> Any:
         return mx.nd.minimum(mx.nd.maximum(weights, self.low), self.high)
 
 
-class Mask:
+class Mask(RemembersArguments):
     """Hold weights at zero wherever `mask`, which must broadcast to their shape, is zero."""
 
     def __init__(self, mask: Any) -> None:
         self.mask = np.atleast_1d(mask.asnumpy() if hasattr(mask, "asnumpy") else mask) != 0
         self._placed: dict[Any, Any] = {}
 
-    def __call__(self, weights: Any) -> Any:
+    def __call__(self, weights: Array) -> Any:
         key = (weights.shape, weights.dtype, weights.context)
         if key not in self._placed:
             try:

@@ -14,17 +14,23 @@ from typing import Any, TypeVar
 import numpy as np
 
 from . import constraints, handlers, metrics
-from ._checks import check_handlers
-from ._mxnet import NDArray, mx, mx_metric
+from ._mxnet import NDArray, mx, mx_metric, trainers
+from ._mxnet.arrays import plain
 from ._mxnet.parameters import structural_names, trainer_parameters
+from ._mxnet.types import Block, Metric, Trainer
+from ._run.dispatch import check_handlers
 from .estimator import Estimator
-from .history import plain
 
 __all__ = ["describe", "rebuild", "register"]
 
 _FORMAT = 1
 _Class = TypeVar("_Class", bound=type)
-_classes: dict[str, type] = {}
+_classes: dict[str, type] = {
+    name: kind
+    for module in (handlers, constraints)
+    for name in module.__all__
+    if isinstance(kind := getattr(module, name), type)
+}
 _SCHEDULERS = {
     name: kind
     for name, kind in vars(mx.lr_scheduler).items()
@@ -41,27 +47,26 @@ def register(cls: _Class) -> _Class:
     def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
         if type(self) is cls:
-            bound = inspect.signature(initialise).bind(self, *args, **kwargs)
-            vars(self)["_described_by"] = _by_name(bound)
+            vars(self)["_described_by"] = args, kwargs
 
     cls.__init__ = remembering  # type: ignore[misc]
     return cls
 
 
-def _by_name(bound: inspect.BoundArguments) -> dict[str, Any] | None:
+def _arguments_by_name(value: object) -> dict[str, Any] | None:
+    """Those that it was made with. None if its class is not registered, or some have no name."""
+    kind = type(value)
+    if _classes.get(kind.__name__) is not kind or "_described_by" not in vars(value):
+        return None
+    args, kwargs = vars(value)["_described_by"]
+    bound = inspect.signature(kind.__init__).bind(value, *args, **kwargs)
     arguments: dict[str, Any] = {}
-    for name, value in list(bound.arguments.items())[1:]:
-        kind = bound.signature.parameters[name].kind
-        if kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY):
+    for name, given in list(bound.arguments.items())[1:]:
+        how = bound.signature.parameters[name].kind
+        if how in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY):
             return None
-        arguments.update(value if kind is inspect.Parameter.VAR_KEYWORD else {name: value})
+        arguments.update(given if how is inspect.Parameter.VAR_KEYWORD else {name: given})
     return arguments
-
-
-for _module in (handlers, constraints):
-    for _kind in (getattr(_module, name) for name in _module.__all__):
-        if isinstance(_kind, type):
-            register(_kind)
 
 
 class _Describer:
@@ -95,8 +100,8 @@ class _Describer:
 
     def instance(self, value: Any, path: str) -> Any:
         name = type(value).__name__
-        if _classes.get(name) is type(value) and getattr(value, "_described_by", None) is not None:
-            return {"class": name, "arguments": self.arguments(vars(value)["_described_by"], path)}
+        if (arguments := _arguments_by_name(value)) is not None:
+            return {"class": name, "arguments": self.arguments(arguments, path)}
         if _SCHEDULERS.get(name) is type(value):
             return {"scheduler": name, "attributes": self.arguments(vars(value), path)}
         if inspect.isroutine(value) or hasattr(value, "function"):
@@ -107,14 +112,14 @@ class _Describer:
         self.gaps[path] = what
         return {"supply": path}
 
-    def optimizer(self, trainer: Any) -> Any:
+    def optimizer(self, trainer: Trainer) -> Any:
         optimizer = trainer.optimizer
         kind = type(optimizer)
         if mx.optimizer.Optimizer.opt_registry.get(kind.__name__.lower()) is not kind:
             return self.gap(
                 "optimizer", f"a {kind.__name__}, which mx.optimizer has not registered"
             )
-        scale = getattr(trainer, "_amp_original_scale", trainer._scale)
+        scale = trainers.gradient_scale(trainer, with_amp=False)
         now = {**vars(optimizer), "learning_rate": optimizer.lr, "rescale_grad": scale}
         if optimizer.lr_scheduler is not None:
             now["learning_rate"] = getattr(optimizer.lr_scheduler, "base_lr", optimizer.lr)
@@ -122,7 +127,7 @@ class _Describer:
         settings = {name: now[name] for name in sorted(names & now.keys() - {"param_dict"})}
         return {"name": kind.__name__, "settings": self.arguments(settings, "optimizer")}
 
-    def metric(self, metric: Any, path: str) -> Any:
+    def metric(self, metric: Metric, path: str) -> Any:
         kind = getattr(metrics, type(metric).__name__, None)
         if kind is None or type(metric) not in (kind, getattr(mx_metric, kind.__name__, None)):
             return self.gap(path, f"a {type(metric).__name__}, which is not a built-in metric")
@@ -227,7 +232,7 @@ def _named(known: Mapping[str, Any], name: str) -> Any:
 
 def rebuild(
     description: str | bytes,
-    net: Any,
+    net: Block,
     loss: Any,
     *,
     supply: Mapping[str, Any] | None = None,

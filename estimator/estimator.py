@@ -6,25 +6,31 @@ import copy
 import logging
 import os
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from . import _checks
-from ._checkpoints import resume as loading
-from ._distributed.workers import Crew
-from ._export import symbol as _export
-from ._loop import fit as _loop
-from ._loop import predict as _predict
-from ._loop.lockstep import crew_for
-from ._mxnet import generators, is_a, mx, trainers
-from ._mxnet.parameters import structural_names
-from ._run import tracker as _tracking
-from ._run.state import Ending, RunState, run_of
-from ._step.shards import zero_idle_gradients
-from .batch_processor import BatchProcessor, Result, forward, infer_shapes
-from .data._loader import Feed, check_data, is_sharded
+from ._checkpoints import lookup
+from ._checks import warn
+from ._distributed.workers import Workers, workers_for
+from ._export.symbol import export
+from ._loop.evaluate import evaluate
+from ._loop.fit import fit
+from ._loop.lockstep import lockstep_for
+from ._loop.predict import predict
+from ._mxnet import generators, mx, trainers
+from ._mxnet.parameters import arrays_of, is_deferred, structural_names
+from ._mxnet.types import Batch, Block, Context, Data, Handler, Trainer
+from ._run.dispatch import Dispatcher, is_a
+from ._run.position import Ending, Stop
+from ._run.seeds import Seeds
+from ._run.state import Evaluation, Run, run_of
+from ._run.tracker import apart_from, default_metrics, name_for_role, tracker_for
+from ._step.fields import batch_step_size
+from ._step.step import compute_gradients, infer_shapes
+from .batch_processor import BatchProcessor, Result
+from .data._batches import check_data, source_of
 from .events import EVENTS
 from .handlers import (  # noqa: F401 (scripts import these from MXNet's module of this name)
     GradientUpdateHandler,
@@ -34,7 +40,6 @@ from .handlers import (  # noqa: F401 (scripts import these from MXNet's module 
     ValidationHandler,
     _defaults,
 )
-from .handlers.gradient_update import batch_step_size
 from .history import History
 
 __all__ = ["Estimator"]
@@ -74,10 +79,11 @@ class Estimator:
     logger: Any = None
     fast_paths = True
     history = _History()
+    _seed_of_runs: int | None = None
 
     def __init__(
         self,
-        net: Any,
+        net: Block,
         loss: Any,
         train_metrics: Any = None,
         val_metrics: Any = None,
@@ -100,7 +106,7 @@ class Estimator:
         self.val_loss = self.loss if val_loss is None else self._check_loss(val_loss)
         self._train_metrics = _checks.check_metrics(train_metrics)
         validation = _checks.check_metrics(val_metrics)
-        self._val_metrics = _tracking.apart_from(self._train_metrics, validation)
+        self._val_metrics = apart_from(self._train_metrics, validation)
         self._has_default_metrics = not (self._train_metrics or self._val_metrics)
         self._add_default_training_metrics()
         self._add_validation_metrics()
@@ -129,7 +135,7 @@ class Estimator:
 
     def fit(
         self,
-        train_data: Any,
+        train_data: Data,
         val_data: Any = None,
         epochs: int | None = None,
         event_handlers: Any = None,
@@ -152,38 +158,44 @@ class Estimator:
         self.max_batch = _checks.check_period("batches", batches)
         self.batch_axis = batch_axis
         handlers = self._prepare_default_handlers(val_data, event_handlers)
-        outer, crew = run_of(self), crew_for(self.trainer)
-        run = self._run_state = RunState(active=True, handlers=handlers, crew=crew)
-        run.feed = Feed(train_data, self.fast_paths)
-        run.tracker = _tracking.tracker_for(self, "training")
+        outer, workers = run_of(self), workers_for(self.trainer)
+        run = self._run_state = Run(
+            active=True,
+            handlers=Dispatcher(self, handlers),
+            source=source_of(train_data, self.fast_paths),
+            tracker=tracker_for(self, "training"),
+            workers=workers,
+            seeds=Seeds(self._seed_of_runs, workers.rank),
+        )
+        lockstep = lockstep_for(self, run)
         plain_update = any(type(handler) is GradientUpdateHandler for handler in handlers)
         try:
-            with (
-                crew.joined(self),
-                self.__placement_checked(self.net, exactly=plain_update),
-                generators.all_from_seed(self),
-            ):
-                _loop.fit(self, run, batch_axis)
+            with lockstep.joined(), self.__placement_checked(self.net, exactly=plain_update):
+                fit(self, run, lockstep, batch_axis)
         finally:
             # Only the history is kept: handlers and loaders may hold files and processes.
-            self._run_state = outer if outer.active else RunState(history=run.history)
+            self._run_state = outer if outer.active else Run(history=run.history)
         return run.history
 
     def evaluate(
-        self, val_data: Any, batch_axis: int = 0, event_handlers: Any = None
+        self, val_data: Data, batch_axis: int = 0, event_handlers: Any = None
     ) -> dict[str, Any]:
         """Measure `val_metrics` on `val_data`, and return their values by name."""
         check_data(val_data, "val_data")
         handlers = self._prepare_default_validation_handlers(event_handlers)
-        run = run_of(self)
+        run, source = run_of(self), source_of(val_data, self.fast_paths)
         with ExitStack() as stack:
-            # Only sharded data tells that the other workers are making this call too.
-            crew = run.evaluation_crew or (run.crew if is_sharded(val_data) else Crew())
-            if not run.active and is_sharded(val_data):
-                crew = crew_for(self.trainer)
-                stack.enter_context(crew.joined(self))
+            name, workers = "validation", Workers()
+            if run.validation is not None:
+                name, workers = run.validation.name, run.validation.workers
+            elif source.is_sharded:  # nothing else tells that the others are making this call too
+                workers = run.workers
+            if source.is_sharded and not run.active:
+                workers = workers_for(self.trainer)
+                stack.enter_context(workers.joined(self.logger))
             stack.enter_context(self.__placement_checked(self.val_net))
-            return _loop.evaluate(self, val_data, handlers, batch_axis, crew)
+            evaluation = Evaluation(name, batch_axis, workers)
+            return evaluate(self, run, evaluation, source, Dispatcher(self, handlers))
 
     def predict(self, data: Any, batch_axis: int = 0) -> Any:
         """The validation net's outputs for `data`, joined in order on the CPU.
@@ -191,8 +203,11 @@ class Estimator:
         Labels are ignored, if there are any. A net with several outputs gives an array for each.
         """
         check_data(data, "data")
+        steps = [getattr(type(x), "evaluate_batch", None) for x in (self, self.batch_processor)]
+        has_users_step = steps != [Estimator.evaluate_batch, BatchProcessor.evaluate_batch]
+        source = source_of(data, self.fast_paths)
         with self.__placement_checked(self.val_net):
-            return _predict.predict(self, data, batch_axis, self.__predict_batch)
+            return predict(self, self.__processor(), source, batch_axis, has_users_step)
 
     def stop(self, reason: str = "stop was called", *, resumable: bool = False) -> None:
         """End the run after this batch or epoch, with `reason` as `history.stop_reason`.
@@ -203,18 +218,18 @@ class Estimator:
         run = run_of(self)
         if not run.active:
             raise RuntimeError("No run is under way. Call stop from a handler, during fit.")
-        run.request_stop(str(reason), Ending.PAUSE if resumable else Ending.FINAL)
+        run.request_stop(Stop(str(reason), Ending.PAUSE if resumable else Ending.FINAL))
 
-    def fit_batch(self, train_batch: Any, batch_axis: int = 0) -> Result:
+    def fit_batch(self, train_batch: Batch, batch_axis: int = 0) -> Result:
         """Compute a batch's gradients, without an update. A subclass may override this."""
         return self.__processor().fit_batch(self, train_batch, batch_axis)
 
-    def evaluate_batch(self, val_batch: Any, batch_axis: int = 0) -> Result:
+    def evaluate_batch(self, val_batch: Batch, batch_axis: int = 0) -> Result:
         """Run the validation net and loss on a batch. A subclass may override this."""
         return self.__processor().evaluate_batch(self, val_batch, batch_axis)
 
     def train_step(
-        self, batch: Any, batch_axis: int = 0, *, update: GradientUpdateHandler | None = None
+        self, batch: Batch, batch_axis: int = 0, *, update: GradientUpdateHandler | None = None
     ) -> Result:
         """Train on one batch, for a loop of your own. Returns data, label, pred and loss.
 
@@ -222,24 +237,18 @@ class Estimator:
         """
         self.batch_axis = batch_axis
         update = update or GradientUpdateHandler()
-        update._check_trainer_allows(self.trainer)
-        data, label, pred, loss = self.fit_batch(batch, batch_axis)
-        zero_idle_gradients(self.trainer, data)
+        update._prepare_trainer(self.trainer)
+        data, label, pred, loss = compute_gradients(self, batch, batch_axis)
         update.batch_end(self, batch=batch, pred=pred, label=label, loss=loss)
         return data, label, pred, loss
 
-    def gradients(self, batch: Any, batch_axis: int = 0) -> dict[str, Any]:
+    def gradients(self, batch: Batch, batch_axis: int = 0) -> dict[str, Any]:
         """The mean gradient of a batch over all devices, by structural name. No step is taken."""
         self.batch_axis = batch_axis
         infer_shapes(self, batch)
         with trainers.gradients_set_aside(self.trainer, self.net):
-            data, _, _, loss = self.fit_batch(batch, batch_axis)
-            zero_idle_gradients(self.trainer, data)
-            return trainers.mean_gradients(
-                structural_names(self.net),
-                self.trainer,
-                batch_step_size(self, batch, loss),
-            )
+            size = batch_step_size(self, batch, compute_gradients(self, batch, batch_axis).loss)
+            return trainers.mean_gradients(structural_names(self.net), self.trainer, size)
 
     def load_checkpoint(
         self,
@@ -254,7 +263,7 @@ class Estimator:
         `which` is "latest", "best", or a name such as "model-epoch3batch80". The optimizer's
         learning rate and other settings are replaced too; `optimizer=False` loads weights alone.
         """
-        return loading.load(self, model_dir, model_prefix, which, optimizer)
+        return lookup.load(self, model_dir, model_prefix, which, optimizer, self.logger)
 
     def export(
         self, path: str | os.PathLike[str], epoch: int = 0, *, example: Any = None
@@ -263,14 +272,14 @@ class Estimator:
 
         A net that has not yet run hybridized needs an `example`: its input, or a list of inputs.
         """
-        return _export.export(self.val_net, os.fspath(path), epoch, example, self.context[0])
+        return export(self.val_net, os.fspath(path), epoch, example, self.context[0])
 
     # Scripts and other libraries call or override the methods below, under MXNet's names.
 
     def _check_loss(self, loss: Any) -> Any:
         return _checks.check_loss(loss)
 
-    def _check_context(self, context: Any) -> list[Any]:
+    def _check_context(self, context: Context) -> list[Any]:
         return _checks.check_context(context)
 
     def _check_batch_processor(self, batch_processor: Any) -> Any:
@@ -284,12 +293,11 @@ class Estimator:
             )
         return batch_processor
 
-    def _check_trainer(self, trainer: Any) -> Any:
+    def _check_trainer(self, trainer: Trainer) -> Any:
         if not trainer:
             default = mx.gluon.Trainer(self.net.collect_params(), "sgd", {"learning_rate": 0.001})
-            warnings.warn(
+            warn(
                 "No trainer specified, default SGD optimizer with learning rate 0.001 is used.",
-                stacklevel=3,
             )
             return default
         if not isinstance(trainer, mx.gluon.Trainer):
@@ -301,64 +309,46 @@ class Estimator:
 
     def _is_initialized(self) -> bool:
         parameters = self.net.collect_params().values()
-        return all(each._data is not None or each._deferred_init for each in parameters)
+        return all(arrays_of(each) or is_deferred(each) for each in parameters)
 
     def _initialize(self, initializer: Any) -> None:
         if not self._is_initialized():
             self.net.initialize(**({"init": initializer} if initializer else {}), ctx=self.context)
         elif initializer:
-            warnings.warn(
+            warn(
                 "Network already fully initialized, skipping initialization. To apply the "
                 "initializer, call net.initialize(init=initializer, force_reinit=True).",
-                stacklevel=3,
             )
 
     def _get_data_and_label(
-        self, batch: Any, ctx: Sequence[Any], batch_axis: int = 0
+        self, batch: Batch, ctx: Sequence[Context], batch_axis: int = 0
     ) -> tuple[list[Any], list[Any]]:
         return BatchProcessor._get_data_and_label(
             self.__default_processor(), batch, ctx, batch_axis
         )
 
-    def _prepare_default_handlers(self, val_data: Any, event_handlers: Any) -> list[Any]:
+    def _prepare_default_handlers(self, val_data: Data, event_handlers: Any) -> list[Any]:
         return _defaults.for_fit(self, val_data, event_handlers)
 
     def _prepare_default_validation_handlers(self, event_handlers: Any) -> list[Any]:
         return _defaults.for_evaluate(self, event_handlers)
 
-    def _categorize_handlers(self, event_handlers: Sequence[Any]) -> tuple[list[Any], ...]:
+    def _categorize_handlers(self, event_handlers: Sequence[Handler]) -> tuple[list[Any], ...]:
         return tuple(
             [handler for handler in event_handlers if is_a(handler, mixin)]
             for mixin in EVENTS.values()
         )
 
     def _add_default_training_metrics(self) -> None:
-        self._train_metrics = self._train_metrics or _tracking.default_metrics(self.loss, self.loss)
-        _tracking.name_for_role(self._train_metrics, "training")
+        self._train_metrics = self._train_metrics or default_metrics(self.loss, self.loss)
+        name_for_role(self._train_metrics, "training")
 
     def _add_validation_metrics(self) -> None:
         if not self._val_metrics:
             self._val_metrics = [copy.deepcopy(metric) for metric in self._train_metrics]
             if self._has_default_metrics and self.val_loss is not self.loss:
-                self._val_metrics = _tracking.default_metrics(self.loss, self.val_loss)
-        _tracking.name_for_role(self._val_metrics, "validation")
-
-    def __predict_batch(self, batch: Any, batch_axis: int) -> tuple[list[Any], list[Any]]:
-        """A validation step of the user's own may prepare the inputs, so it runs if it can."""
-        steps = [
-            getattr(type(each), "evaluate_batch", None) for each in (self, self.batch_processor)
-        ]
-        if steps == [Estimator.evaluate_batch, BatchProcessor.evaluate_batch] or hasattr(
-            batch, "shape"
-        ):
-            return forward(self, self.__processor(), batch, batch_axis)
-        data, _, pred, _ = self.evaluate_batch(batch, batch_axis)
-        if not (isinstance(pred, list) and isinstance(data, list) and len(data) == len(pred)):
-            raise ValueError(
-                "predict needs evaluate_batch to return its data and its predictions as lists, "
-                "with an entry for each device."
-            )
-        return data, pred
+                self._val_metrics = default_metrics(self.loss, self.val_loss)
+        name_for_role(self._val_metrics, "validation")
 
     def __default_processor(self) -> BatchProcessor:
         given = getattr(self, "batch_processor", None)
@@ -374,13 +364,13 @@ class Estimator:
         return processor
 
     @contextmanager
-    def __placement_checked(self, net: Any, exactly: bool = False) -> Iterator[None]:
+    def __placement_checked(self, net: Block, exactly: bool = False) -> Iterator[None]:
         """A step of the user's own may place a net as it likes, so check only if it fails."""
         methods = ("fit_batch", "evaluate_batch", "_get_data_and_label")
         if type(self.batch_processor) is BatchProcessor and all(
             getattr(type(self), name) is getattr(Estimator, name) for name in methods
         ):
-            trained = set(self.trainer._params) if net is self.net else None
+            trained = set(trainers.parameters_of(self.trainer)) if net is self.net else None
             _checks.check_placement(net, self.context, exactly, among=trained)
         try:
             yield

@@ -1,7 +1,7 @@
 """The mixins and handlers, under MXNet's import path."""
 
-from ._checks import check_handlers as _check_event_handlers  # noqa: F401
 from ._checks import check_metrics as _check_metrics  # noqa: F401
+from ._run.dispatch import check_handlers as _check_event_handlers  # noqa: F401
 from .events import (
     BatchBegin,
     BatchEnd,

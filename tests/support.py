@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import mxnet as mx
@@ -148,6 +149,22 @@ class Scripted(mx.metric.EvalMetric):
     def update(self, labels, preds):
         self.index += not self.num_inst
         self.sum_metric, self.num_inst = self.values[self.index], 1
+
+
+# The operator "gated" passes its input on once this is set.
+gate = threading.Event()
+
+
+class Gated(mx.operator.CustomOp):
+    def forward(self, is_train, req, in_data, out_data, aux):
+        gate.wait(20)
+        self.assign(out_data[0], req[0], in_data[0])
+
+
+@mx.operator.register("gated")
+class GatedProperties(mx.operator.CustomOpProp):
+    def create_operator(self, ctx, shapes, dtypes):
+        return Gated()
 
 
 def stock_files(folder):

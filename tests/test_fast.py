@@ -1,16 +1,18 @@
 """Each shortcut, on inputs that could fool it, against MXNet's own estimator."""
 
 import copy
+import cProfile
+import threading
 
 import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import gluon
 
-from estimator._step.fast import loss, optimizer
-from estimator.data import _array_batches
+from estimator._step.fast import loss
+from estimator.data import _array_batches as gather
 
-from support import arrays, assert_same_weights, build, call, loader, mlp, ours, stock
+from support import arrays, assert_same_weights, build, call, gate, loader, mlp, ours, stock
 
 X, Y = arrays()
 DATA = gluon.data
@@ -128,7 +130,7 @@ def test_a_cached_loss_has_the_same_values_and_gradients(
     name, options, shape, weighted, as_on_gpu, monkeypatch
 ):
     monkeypatch.setattr(loss, "_would_be_fused", lambda array: as_on_gpu)
-    block, est = getattr(gluon.loss, name)(**options), build()
+    block = getattr(gluon.loss, name)(**options)
     sparse = getattr(block, "_sparse_label", False)
     pred = (
         mx.nd.random.uniform(0.01, 0.99, shape)
@@ -138,10 +140,10 @@ def test_a_cached_loss_has_the_same_values_and_gradients(
     arguments = [pred, mx.nd.random.uniform(shape=shape[:-1] if sparse else shape).round()]
     arguments += [mx.nd.random.uniform(shape=(*shape[:-1], 1))] * weighted
     before, results = dict(vars(block)), []
-    for est.fast_paths in (False, True):
+    for fast in (False, True):
         pred.attach_grad()
         with mx.autograd.record():
-            value = loss.apply_loss(est, block, arguments)
+            value = loss.apply_loss(block, arguments, fast)
         value.backward()
         results.append((value.asnumpy().tobytes(), pred.grad.asnumpy().tobytes()))
     assert results[0] == results[1]
@@ -248,35 +250,37 @@ def test_a_trainer_or_net_that_a_handler_changes(optimizer, change, tmp_path):
     assert_as_on_stock(make_handlers=handlers, make=make)
 
 
+SHORTCUTS = {
+    "gather": DATA.ArrayDataset.__getitem__,
+    "loss": gluon.loss.SoftmaxCrossEntropyLoss.hybrid_forward,
+    "net": gluon.HybridBlock._call_cached_op,
+    "optimizer": gluon.Trainer.step,
+}
+
+
 @pytest.mark.parametrize("switch", ["argument", "environment", None])
 def test_one_switch_turns_every_shortcut_off(monkeypatch, switch):
-    taken = set()
-
-    def watch(module, name):
-        original = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *args: taken.add(name) or original(*args))
-
-    for module, name in ((gather, "_gather"), (loss, "_graph"), (step, "invoke")):
-        watch(module, name)
+    """Each spares the calls of one of MXNet's methods. To replace that would turn it off."""
     if switch == "environment":
         monkeypatch.setenv("ESTIMATOR_FAST_PATHS", "0")
-    build(**({"fast_paths": False} if switch == "argument" else {})).fit(loader(), epochs=1)
-    assert taken == (set() if switch else {"_gather", "_graph", "invoke"})
-
-
-def test_shards_and_the_next_batch_are_queued_without_a_wait_for_the_current_one(monkeypatch):
-    est, log = build(contexts=3), []
-    for name in ("backward", "wait_to_read", "asnumpy"):
-        original = getattr(mx.nd.NDArray, name)
-
-        def logged(array, *args, name=name, original=original):
-            log.append((name, array))
-            return original(array, *args)
-
-        monkeypatch.setattr(mx.nd.NDArray, name, logged)
+    est = build(net=mlp(hybrid=True), **({"fast_paths": False} if switch == "argument" else {}))
     est.fit(loader(), epochs=1)
-    heads = [id(array) for name, array in log if name == "backward"]
-    assert [name for name, _ in log] == ["backward"] * 9 + ["wait_to_read"] * 3 + [
-        "backward"
-    ] * 3 + ["wait_to_read"] * 3
-    assert [id(array) for name, array in log if name == "wait_to_read"] == heads[:6]
+    profile = cProfile.Profile()
+    profile.runcall(est.fit, loader(), epochs=1)
+    called = {entry.code for entry in profile.getstats()}
+    taken = {name for name, method in SHORTCUTS.items() if method.__code__ not in called}
+    assert taken == (set() if switch else set(SHORTCUTS))
+
+
+@pytest.mark.parametrize(("fast_paths", "queued"), [(True, 3), (False, 1)])
+def test_batches_are_queued_while_an_earlier_one_runs_and_only_a_few(fast_paths, queued):
+    class Held(gluon.loss.SoftmaxCrossEntropyLoss):
+        def hybrid_forward(self, F, pred, label):
+            return super().hybrid_forward(F, pred, F.Custom(label, op_type="gated"))
+
+    est, begun = build(loss=Held(), contexts=3, fast_paths=fast_paths), []
+    gate.clear()
+    threading.Timer(1.5, gate.set).start()
+    note = call("batch_begin", lambda est, **_: begun.append(gate.is_set()))
+    est.fit(loader(batch_size=4), epochs=1, event_handlers=note)
+    assert begun.count(False) == queued

@@ -40,6 +40,8 @@ def test_the_historys_loss_and_the_logged_loss_are_independent(make, monkeypatch
         return list(history["training loss"]), est.train_metrics[1].get()[1]
 
     undisturbed, shared = run(lambda est: []), run(make)
-    monkeypatch.setattr("estimator._loop._loss_summed_once", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(
+        "estimator._run.tracker.Tracker.sharing_loss", lambda *_: contextlib.nullcontext()
+    )
     assert shared[0] == pytest.approx(undisturbed[0], rel=1e-12)
     assert shared[1] == pytest.approx(run(make)[1], rel=1e-12, nan_ok=True)

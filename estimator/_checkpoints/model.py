@@ -10,23 +10,24 @@ from typing import Any, BinaryIO
 
 from .._io import params_file
 from .._mxnet import NDArray, mx, trainers
-from .._mxnet.parameters import structural_names, trainer_parameters
-from .._step.shards import arrays_in
+from .._mxnet.arrays import arrays_in
+from .._mxnet.parameters import load_value, structural_names, trainer_parameters
+from .._mxnet.types import Array, Context, Model, Trainer
 from .store import PARAMS, STATES, Checkpoint, Damaged
 
 
-def describe(estimator: Any) -> dict[str, Any]:
+def manifest_entries(model: Model) -> dict[str, Any]:
     """What a manifest must tell, for the optimizer's state to find its parameters again."""
     return {
-        "optimizer": type(estimator.trainer.optimizer).__name__,
-        "parameters": list(trainer_parameters(estimator)),
+        "optimizer": type(model.trainer.optimizer).__name__,
+        "parameters": list(trainer_parameters(model)),
     }
 
 
 class _Unpickler(pickle.Unpickler):
     """Puts arrays from GPUs that this run does not use, or this machine lacks, on `contexts`."""
 
-    def __init__(self, file: BinaryIO, contexts: list[Any]) -> None:
+    def __init__(self, file: BinaryIO, contexts: list[Context]) -> None:
         super().__init__(file)
         self._contexts = contexts
 
@@ -39,7 +40,7 @@ class _Unpickler(pickle.Unpickler):
         def choose(gpu: Any) -> Any:
             return gpu if gpu in contexts else contexts[gpu.device_id % len(contexts)]
 
-        def restore(array: Any, state: dict[str, Any]) -> None:
+        def restore(array: Array, state: dict[str, Any]) -> None:
             saved = state["handle"]
             array.__class__ = found
             array.__setstate__({"handle": saved and params_file.with_gpu_replaced(saved, choose)})
@@ -50,15 +51,15 @@ class _Unpickler(pickle.Unpickler):
 class SavedModel:
     """Making one reads and checks a checkpoint. Nothing changes until `apply`."""
 
-    def __init__(self, estimator: Any, checkpoint: Checkpoint, with_optimizer: bool = True) -> None:
-        self._estimator, self._checkpoint = estimator, checkpoint
+    def __init__(self, model: Model, checkpoint: Checkpoint, with_optimizer: bool = True) -> None:
+        self._model, self._checkpoint = model, checkpoint
         self._params_path = checkpoint.files[PARAMS]
         try:
             self._entries = params_file.contents(self._params_path)
         except (OSError, ValueError) as error:
             raise Damaged(f"{self._params_path.name} cannot be read: {error}") from None
         # A net that saves in a way of its own loads in its own way too.
-        self._own_format = type(estimator.net).save_parameters is not mx.gluon.Block.save_parameters
+        self._own_format = type(model.net).save_parameters is not mx.gluon.Block.save_parameters
         if not self._own_format:
             self._refuse("architecture", self._weight_differences())
         self._indices: dict[int, int] | None = None
@@ -67,13 +68,13 @@ class SavedModel:
             self._indices = self._match_optimizer()
 
     def apply(self) -> None:
-        net, trainer = self._estimator.net, self._estimator.trainer
+        net, trainer = self._model.net, self._model.trainer
         if self._own_format:
-            net.load_parameters(str(self._params_path), ctx=self._estimator.context)
+            net.load_parameters(str(self._params_path), ctx=self._model.context)
         else:
             parameters = structural_names(net)
             for name, value in params_file.load(self._params_path, self._entries).items():
-                parameters[name]._load_init(value, None)
+                load_value(parameters[name], value)
         if self._indices is not None:
             self._apply_optimizer(trainer, self._indices)
 
@@ -87,7 +88,7 @@ class SavedModel:
             )
 
     def _weight_differences(self) -> list[str]:
-        parameters, entries = structural_names(self._estimator.net), self._entries
+        parameters, entries = structural_names(self._model.net), self._entries
         differences = [f"{name} is not in the file" for name in parameters if name not in entries]
         for name, entry in entries.items():
             if name not in parameters:
@@ -102,7 +103,7 @@ class SavedModel:
         self._check_kind(saved)
         try:
             with open(path, "rb") as file:
-                states, optimizer = _Unpickler(file, self._estimator.context).load()
+                states, optimizer = _Unpickler(file, self._model.context).load()
             if not (isinstance(states, dict) and isinstance(optimizer, mx.optimizer.Optimizer)):
                 raise TypeError("it holds no optimizer")
         except Exception as error:
@@ -116,13 +117,13 @@ class SavedModel:
         return states, optimizer
 
     def _check_kind(self, saved: str | None) -> None:
-        current = type(self._estimator.trainer.optimizer).__name__
+        current = type(self._model.trainer.optimizer).__name__
         if saved not in (None, current):
             self._refuse("optimizer", [f"it has {saved}, and the trainer has {current}"])
 
     def _match_optimizer(self) -> dict[int, int]:
         """From each index of the saved trainer to that of the same parameter in ours."""
-        names = list(trainer_parameters(self._estimator))
+        names = list(trainer_parameters(self._model))
         manifest = self._checkpoint.manifest
         saved = manifest["parameters"] if manifest else self._infer_order(names)
         differences = [f"only the trainer updates {name}" for name in names if name not in saved]
@@ -136,7 +137,7 @@ class SavedModel:
 
         Only the shapes of the states tell where, so our own order is preferred if it fits.
         """
-        parameters, order = self._estimator.trainer._params, list(names)
+        parameters, order = trainers.parameters_of(self._model.trainer), list(names)
         if any(not (isinstance(index, int) and 0 <= index < len(names)) for index in self._states):
             self._refuse("optimizer", ["it has state for more parameters than the trainer has"])
 
@@ -158,7 +159,7 @@ class SavedModel:
                 self._refuse("optimizer", [f"the state for {name} does not fit" for name in wrong])
         return order
 
-    def _apply_optimizer(self, trainer: Any, indices: dict[int, int]) -> None:
+    def _apply_optimizer(self, trainer: Trainer, indices: dict[int, int]) -> None:
         """Fill the existing optimizer and scheduler, so that the user's references stay live."""
         trainers.start(trainer)
         optimizer, saved = trainer.optimizer, dict(vars(self._optimizer))

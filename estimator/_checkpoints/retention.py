@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import shutil
-import warnings
 from itertools import count
 from typing import Any
 
+from .._checks import warn
 from .._io import atomic
 from .._run.monitor import Monitor
-from .resume import Found
+from .lookup import Found
 from .store import PARAMS, STATES, Damaged, Store
 
 Score = dict[str, str]
@@ -73,10 +73,9 @@ def best_so_far(store: Store, monitor: Monitor) -> float:
         if store.path(store.best_name, suffix).is_file():
             with atomic.replacing(store.path(aside, suffix)) as copy:
                 shutil.copyfile(store.path(store.best_name, suffix), copy)
-    warnings.warn(
+    warn(
         f"{store.best_name} cannot be compared with later models, as {fault}. "
         f"The next best will replace it, so it has been copied to {aside}.",
         RuntimeWarning,
-        stacklevel=2,
     )
     return monitor.worst

@@ -1,10 +1,14 @@
-"""Everything beyond MXNet's two files that an exact resume needs."""
+"""Everything beyond MXNet's two files that an exact resume needs.
+
+Format 1 stores these names, so none may change: the keys written here; the fields of `Position`;
+the class of every handler, sampler and metric; the keys of every `state_dict`, and of a `Source`'s;
+a metric's `_state`; and `Monitor.identity`. tests/checkpoints/test_released.py holds them all.
+"""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,69 +16,76 @@ from typing import Any
 
 import numpy as np
 
-from .._distributed.workers import Crew
+from .._checks import is_from_package, warn
+from .._distributed.workers import Workers
 from .._io import params_file
 from .._io.codec import can_encode
-from .._mxnet import generators, is_ours, trainers
+from .._mxnet import generators, trainers
+from .._mxnet.arrays import assign
 from .._mxnet.parameters import (
     all_parameters,
     apply_settings,
-    assign,
+    arrays_of,
+    gradients_of,
+    host_copies,
+    is_sparse,
+    load_value,
     settings_of,
     structural_names,
     trainer_parameters,
 )
-from .._run.best_weights import host_copies, put_weights
-from .._run.state import Ending, Position, run_of
-from ..data._loader import Feed
+from .._mxnet.trainers import put_weights
+from .._mxnet.types import Handler, Metric, Model
+from .._run.dispatch import traits_of
+from .._run.position import Ending, Position, Stop
+from .._run.state import Run
+from ..data._batches import source_of
 from ..metrics._base import Compiled
 
+Settings = dict[str, dict[str, Any]]  # by parameter
 
-def capture(estimator: Any) -> dict[str, Any]:
-    run = run_of(estimator)
+
+def capture(model: Model, run: Run, scripts_settings: Settings) -> dict[str, Any]:
     return {
         "position": dataclasses.asdict(run.position),
         "stop_reason": run.stop.reason if run.stop and run.ends_as(Ending.FINAL) else None,
         "history": run.history._as_dict(),
         "random": generators.host_state(),
-        "data": run.feed.state_dict(mid_epoch=run.position.batch_in_epoch > 0),
-        "settings": trainers.settings(estimator.trainer),  # a later handler may have changed them
-        "parameters": _parameter_changes(estimator),
-        "metrics": {name: _metric_state(metric) for name, metric in _metrics(estimator)},
-        "handlers": _saveable({name: each.state_dict() for name, each in _stateful(estimator)}),
-        "samplers": _saveable({name: each.state_dict() for name, each in _samplers(estimator)}),
+        "data": run.source.state_dict(mid_epoch=run.position.batch_in_epoch > 0),
+        "settings": trainers.settings(model.trainer),  # a later handler may have changed them
+        "parameters": _parameter_changes(model, run, scripts_settings),
+        "metrics": {name: _metric_state(metric) for name, metric in _metrics(model, run)},
+        "handlers": _saveable({name: each.state_dict() for name, each in _stateful(run)}),
+        "samplers": _saveable({name: each.state_dict() for name, each in _samplers(run)}),
     }
 
 
-def note_parameters(estimator: Any) -> None:
-    """Remember the script's own settings, so that only what a handler changes is saved."""
-    run_of(estimator).shared.setdefault(note_parameters, _parameter_settings(estimator))
+def parameter_settings(model: Model) -> Settings:
+    return {name: settings_of(p) for name, p in trainer_parameters(model).items()}
 
 
-def _parameter_settings(estimator: Any) -> dict[str, dict[str, Any]]:
-    return {name: settings_of(p) for name, p in trainer_parameters(estimator).items()}
-
-
-def _parameter_changes(estimator: Any) -> dict[str, dict[str, Any]]:
-    run, now = run_of(estimator), _parameter_settings(estimator)
-    before = run.shared.get(note_parameters, now)
+def _parameter_changes(model: Model, run: Run, before: Settings) -> Settings:
+    """Only what a handler has changed is saved, so that an edit of the script takes effect."""
+    now = parameter_settings(model)
     changes = {name: settings for name, settings in now.items() if settings != before.get(name)}
-    if not any(getattr(handler, "_steps_with_crew", False) for handler in run.handlers):
-        for name, parameter in trainer_parameters(estimator).items():
-            if parameter.grad_req == "add" and parameter._grad:  # the user's own accumulation
-                changes[name] = {**now[name], "gradients": parameter._grad}
+    if not any(traits.takes_the_step for traits in run.handlers.traits()):
+        for name, parameter in trainer_parameters(model).items():
+            if parameter.grad_req == "add" and gradients_of(parameter):  # the user accumulates
+                changes[name] = {**now[name], "gradients": gradients_of(parameter)}
     return changes
 
 
-def capture_weights(estimator: Any, saved_by_net: bool, crew: Crew) -> dict[str, list[np.ndarray]]:
+def capture_weights(
+    model: Model, saved_by_net: bool, workers: Workers
+) -> dict[str, list[np.ndarray]]:
     """Each device's weights, for those that the `.params` file may not hold exactly."""
-    trainer, weights = estimator.trainer, {}
-    in_net = structural_names(estimator.net)
-    outside = {n: p for n, p in trainer_parameters(estimator).items() if n not in in_net}
-    apart = trainer._kvstore is None  # nothing keeps the devices alike
+    trainer, weights = model.trainer, {}
+    in_net = structural_names(model.net)
+    outside = {n: p for n, p in trainer_parameters(model).items() if n not in in_net}
+    apart = trainers.store_of(trainer) is None  # nothing keeps the devices alike
     for name, parameter in {**({} if saved_by_net else in_net), **outside}.items():
-        sent_by_first = parameter.grad_req != "null" and not crew.first
-        if parameter._data is not None and parameter._stype == "default" and not sent_by_first:
+        sent_by_first = parameter.grad_req != "null" and not workers.is_first
+        if arrays_of(parameter) and not is_sparse(parameter) and not sent_by_first:
             weights[name] = [array.asnumpy() for array in host_copies(parameter, apart)]
     return weights
 
@@ -92,53 +103,52 @@ def differing(weights: dict[str, list[np.ndarray]], params: Path) -> dict[str, l
     return {name: arrays for name, arrays in weights.items() if not in_file(name)}
 
 
-def restore_position(estimator: Any, state: dict[str, Any]) -> None:
-    run = run_of(estimator)
+def restore_position(run: Run, state: dict[str, Any]) -> None:
     run.position = Position(**state["position"])
     run.history._load(state["history"])
-    run.feed.load_state_dict(state["data"])
+    run.source.load_state_dict(state["data"])
     if state["stop_reason"] is not None:
-        run.request_stop(state["stop_reason"])
+        run.request_stop(Stop(state["stop_reason"]))
 
 
-def restore_model(estimator: Any, state: dict[str, Any]) -> None:
-    parameters, weights = all_parameters(estimator), {}
+def restore_model(model: Model, state: dict[str, Any]) -> None:
+    parameters, weights = all_parameters(model), {}
     for name, arrays in state["weights"].items():
         values = [params_file.as_mxnet(array) for array in arrays]
-        if parameters[name]._data is None:
-            parameters[name]._load_init(values[0], None)
-        if len(values) in (1, len(parameters[name]._data)):  # or else the mean must do
+        if not arrays_of(parameters[name]):
+            load_value(parameters[name], values[0])
+        if len(values) in (1, len(arrays_of(parameters[name]))):  # or else the mean must do
             weights[parameters[name]] = values
-    put_weights(estimator.trainer, weights, masters=False)
+    put_weights(model.trainer, weights, masters=False)
     for name, settings in state["parameters"].items():
         apply_settings(parameters[name], settings)
-        saved, grads = settings.get("gradients", ()), parameters[name]._grad or ()
+        saved, grads = settings.get("gradients", ()), gradients_of(parameters[name])
         for index, grad in enumerate(grads[: len(saved)]):  # with fewer devices, each takes several
             first, *others = (x.as_in_context(grad.context) for x in saved[index :: len(grads)])
             assign(grad, sum(others, first))
-    trainers.set_settings(estimator.trainer, state["settings"])
+    trainers.set_settings(model.trainer, state["settings"])
 
 
-def restore_handlers(estimator: Any, state: dict[str, Any]) -> None:
-    for name, handler in _stateful(estimator):
+def restore_handlers(run: Run, state: dict[str, Any]) -> None:
+    for name, handler in _stateful(run):
         if name in state["handlers"]:
             handler.load_state_dict(copy.deepcopy(state["handlers"][name]))
+    run.handlers.state_restored(run)
 
 
-def restore_rest(estimator: Any, state: dict[str, Any]) -> None:
-    for name, metric in _metrics(estimator):
+def restore_rest(model: Model, run: Run, state: dict[str, Any]) -> None:
+    for name, metric in _metrics(model, run):
         saved = state["metrics"].get(name)
         if saved is None:
             continue
         if "state" in saved and hasattr(metric, "load_state_dict"):
             metric.load_state_dict(saved["state"])
         vars(metric).update(saved["attributes"])
-    run = run_of(estimator)
-    if state["position"]["epoch_closed"] and run.stop is None and not run.crew.first:
-        for metric in (*estimator.train_metrics, *run.tracker.unlogged):
+    if state["position"]["epoch_closed"] and run.stop is None and not run.workers.is_first:
+        for metric in (*model.train_metrics, *run.tracker.history_only):
             metric.reset()  # the first worker has everyone's counts, and they are merged again
-    restore_handlers(estimator, state)
-    for name, sampler in _samplers(estimator):
+    restore_handlers(run, state)
+    for name, sampler in _samplers(run):
         if name in state.get("samplers", ()):
             sampler.load_state_dict(state["samplers"][name])
     run.history._load(state["history"])
@@ -148,17 +158,16 @@ def restore_rest(estimator: Any, state: dict[str, Any]) -> None:
 def _saveable(states: dict[str, Any]) -> dict[str, Any]:
     for name in [name for name, state in states.items() if not can_encode(state)]:
         del states[name]
-        warnings.warn(
+        warn(
             f"The state_dict of {name} is left out of checkpoints, so it will not resume. "
             "Return only numbers, strings, lists, dicts and arrays from it.",
-            stacklevel=2,
         )
     return states
 
 
-def would_miss_event(handler: Any) -> bool:
+def would_miss_event(handler: Handler) -> bool:
     """Whether a run resumes otherwise if this handler has not had its turn."""
-    return is_stateful(handler) and not getattr(handler, "_only_reports", False)
+    return is_stateful(handler) and not traits_of(handler).only_reports
 
 
 def _numbered(objects: list[Any], names: list[str]) -> Iterator[tuple[str, Any]]:
@@ -168,35 +177,33 @@ def _numbered(objects: list[Any], names: list[str]) -> Iterator[tuple[str, Any]]
         yield (name if seen[name] == 1 else f"{name} {seen[name]}"), each
 
 
-def is_stateful(handler: Any) -> bool:
+def is_stateful(handler: Handler) -> bool:
     return hasattr(handler, "state_dict") and hasattr(handler, "load_state_dict")
 
 
-def _stateful(estimator: Any) -> Iterator[tuple[str, Any]]:
-    handlers = list(filter(is_stateful, run_of(estimator).handlers))
+def _stateful(run: Run) -> Iterator[tuple[str, Any]]:
+    handlers = list(filter(is_stateful, run.handlers))
     return _numbered(handlers, [type(handler).__name__ for handler in handlers])
 
 
-def _samplers(estimator: Any) -> Iterator[tuple[str, Any]]:
+def _samplers(run: Run) -> Iterator[tuple[str, Any]]:
     """Those of the validation data. The training data's go with its position."""
-    run = run_of(estimator)
     sets = [handler.val_data for handler in run.handlers if hasattr(handler, "val_data")]
-    parts = [part for data in sets for part in Feed(data, fast=False).stateful().values()]
+    parts = [part for data in sets for part in source_of(data).stateful_parts().values()]
     return _numbered(parts, [type(part).__name__ for part in parts])
 
 
-def _metrics(estimator: Any) -> Iterator[tuple[str, Any]]:
-    unlogged = run_of(estimator).tracker.unlogged
-    metrics = [*estimator.train_metrics, *estimator.val_metrics, *unlogged]
+def _metrics(model: Model, run: Run) -> Iterator[tuple[str, Any]]:
+    metrics = [*model.train_metrics, *model.val_metrics, *run.tracker.history_only]
     return _numbered(metrics, [f"{type(metric).__name__} {metric.name}" for metric in metrics])
 
 
-def _metric_state(metric: Any) -> dict[str, Any]:
+def _metric_state(metric: Metric) -> dict[str, Any]:
     """A metric of the user's own keeps its sums in attributes that only it knows."""
     state: dict[str, Any] = {"attributes": {}}
     if hasattr(metric, "state_dict"):
         state["state"] = metric.state_dict()
-    if "state" not in state or (isinstance(metric, Compiled) and not is_ours(metric)):
+    if "state" not in state or (isinstance(metric, Compiled) and not is_from_package(metric)):
         attributes = vars(metric).items()
         state["attributes"] = {k: v for k, v in attributes if k != "name" and can_encode(v)}
     return state

@@ -16,107 +16,134 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._distributed.workers import Crew
+from .._distributed.workers import Workers
 from .._io import atomic, codec
-from .._mxnet.generators import reseed_mxnet
-from .._run.state import RunState, run_of
-from . import model
-from . import run_state as progress
+from .._mxnet.types import Handler, Model
+from .._run.state import Run, Saves
+from . import run_state
+from .model import manifest_entries
+from .retention import Score
+from .run_state import Settings
 from .store import ARRAYS, PARAMS, STATES, Store
 
 
-class Audience(NamedTuple):
+class SaveContext(NamedTuple):
     """Who else takes part in the event at which a checkpoint is saved."""
 
-    later: list[Any]  # the handlers whose turn is still to come
+    later: list[Handler]  # those whose turn is still to come
     watched: bool  # code of the user's own will run before the event is over
     background: bool
 
 
-def writer_for(run: RunState, folder: Any, prefix: str) -> Writer:
+class _Save(NamedTuple):
+    """One that awaits the state of the run."""
+
+    model: Model
+    run: Run
+    content: dict[str, Any]
+    batch: int
+    context: SaveContext
+    expired: Callable[[], list[str]]
+
+
+class _Writers(Saves):
     """Handlers of one run share a folder's lock, so that one can save by epoch and one by batch."""
-    key = (Writer, os.fspath(folder), prefix)
-    if key not in run.shared:
-        same = (Writer, os.path.realpath(os.path.join(folder, f"{prefix}-")))
-        if same not in run.shared:
-            writer = Writer(Store(folder, prefix), run.crew.sharing("checkpoints"))
-            if run.active and writer.crew.first:
-                run.cleanup.enter_context(writer.store.locked())
-                run.cleanup.callback(writer.close)
-            run.shared[same] = writer
-        run.shared[key] = run.shared[same]
-    return run.shared[key]
+
+    def __init__(self, model: Model) -> None:
+        self.scripts_settings = run_state.parameter_settings(model)
+        self.by_name: dict[tuple[str, str], Writer] = {}
+        self.by_real_path: dict[str, Writer] = {}
+
+    def complete(self) -> None:
+        for writer in self.by_real_path.values():
+            writer.complete()
+
+
+def writer_for(model: Model, run: Run, folder: str | os.PathLike[str], prefix: str) -> Writer:
+    writers = run.saves = run.saves if isinstance(run.saves, _Writers) else _Writers(model)
+    name = (os.fspath(folder), prefix)
+    if name not in writers.by_name:
+        path = os.path.realpath(os.path.join(folder, f"{prefix}-"))
+        if path not in writers.by_real_path:
+            workers = run.workers.with_role("checkpoints")
+            writer = Writer(Store(folder, prefix), workers, writers.scripts_settings)
+            if run.active and workers.is_first:
+                run.resources.enter_context(writer.store.locked())
+                run.resources.callback(writer.close)
+            writers.by_real_path[path] = writer
+        writers.by_name[name] = writers.by_real_path[path]
+    return writers.by_name[name]
 
 
 class Writer:
-    def __init__(self, store: Store, crew: Crew) -> None:
-        self.store, self.crew = store, crew
+    def __init__(self, store: Store, workers: Workers, scripts_settings: Settings) -> None:
+        self.store, self.workers, self._scripts_settings = store, workers, scripts_settings
         self.saved_at: tuple[int, int] | None = None  # the epoch and batch of the last save
         self._thread: ThreadPoolExecutor | None = None
         self._jobs: list[tuple[str | None, Future[None]]] = []
         self._failed = False
-        self._unfinished: dict[str, tuple[Callable[[], None], Audience]] = {}
+        self._unfinished: dict[str, _Save] = {}
 
     def save(
         self,
-        estimator: Any,
+        model: Model,
+        run: Run,
         name: str,
-        score: dict[str, Any] | None,
-        audience: Audience,
+        score: Score | None,
+        context: SaveContext,
         expired: Callable[[], list[str]],
     ) -> None:
         """Save under `name`, and once that is committed, delete the checkpoints now `expired`."""
-        run, background = run_of(estimator), audience.background
-        writes = self.crew.first  # the other workers only send their state
-        content = {**self._stage(estimator, name), "score": score} if writes else {}
-
-        def commit(states: list[Any] | None) -> None:
-            if not writes:
-                return
-            self._commit(name, content, states, background and run.active)
-            for old in expired():
-                self._run(partial(self.store.delete, old), background and run.active)
-
+        writes = self.workers.is_first  # the others only send their state
+        content = {**self._stage(model, name), "score": score} if writes else {}
+        save = _Save(model, run, content, run.position.batch, context, expired)
         if not (run.active and self.store.numbers(name)):  # no run resumes from its state
-            commit(None)
+            self._conclude(name, save, None)
             return
-        if writes and audience.watched and not background:  # they may expect MXNet's files
+        if writes and context.watched and not context.background:  # they may expect MXNet's files
             self._commit(name, {**content, "provisional": True}, None, background=False)
-        position = run.position
-        self.saved_at = saved_at = (position.epoch, position.batch)
+        self.saved_at = (run.position.epoch, run.position.batch)
+        self._unfinished[name] = save
+        self.workers.must_agree = True
 
-        def finish() -> None:
-            if self._unfinished.pop(name, None) is None:
-                return
-            if position.batch != saved_at[1]:  # a subclass saved before a step, not after one
-                commit(None)
-                return
-            encoder = codec.Encoder(estimator.context, prefix=f"{self.crew.rank}.")
-            encoded = encoder.encode(progress.capture(estimator))  # a copy, taken now
-            exact = not audience.watched and len(estimator.context) == 1
-            weights = progress.capture_weights(estimator, exact and writes, self.crew)
-            commit(self.crew.gather((encoded, encoder.arrays, weights)))
-            if position.batch_in_epoch:
-                reseed_mxnet(estimator, position.epoch, position.batch, 1)
+    def complete(self) -> None:
+        for name in list(self._unfinished):
+            self._add_state(name, self._unfinished.pop(name))
 
-        self._unfinished[name] = finish, audience
-        self.crew.agree_after_this_batch()
-        run.at("event_done", finish)
+    def _add_state(self, name: str, save: _Save) -> None:
+        model, run, workers = save.model, save.run, self.workers
+        if run.position.batch != save.batch:  # a subclass saved before a step, not after one
+            self._conclude(name, save, None)
+            return
+        encoder = codec.Encoder(model.context, prefix=f"{workers.rank}.")
+        encoded = encoder.encode(run_state.capture(model, run, self._scripts_settings))  # a copy
+        exact = not save.context.watched and len(model.context) == 1 and workers.is_first
+        weights = run_state.capture_weights(model, exact, workers)
+        self._conclude(name, save, workers.gather((encoded, encoder.arrays, weights)))
+        if run.position.batch_in_epoch:
+            run.seeds.reseed_after_batch(run.position)
 
-    def _stage(self, estimator: Any, name: str) -> dict[str, Any]:
+    def _conclude(self, name: str, save: _Save, states: list[Any] | None) -> None:
+        if self.workers.is_first:
+            background = save.context.background and save.run.active
+            self._commit(name, save.content, states, background)
+            for old in save.expired():
+                self._run(partial(self.store.delete, old), background)
+
+    def _stage(self, model: Model, name: str) -> dict[str, Any]:
         """Write MXNet's pair of files, and return what the manifest is to say of them."""
         # One checkpoint may queue behind another of the same step, but never behind its own name.
         if len(self._jobs) > 3 or any(job[0] == name for job in self._jobs):
             self.wait()
-        self.store.stage(name, PARAMS, lambda path: estimator.net.save_parameters(str(path)))
+        self.store.stage(name, PARAMS, lambda path: model.net.save_parameters(str(path)))
         try:
-            self.store.stage(name, STATES, lambda path: estimator.trainer.save_states(str(path)))
+            self.store.stage(name, STATES, lambda path: model.trainer.save_states(str(path)))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ValueError(
                 f"Could not save {self.store.path(name, STATES)}, which is MXNet's pickle of the "
                 f"optimizer: {error}. Define its scheduler at the top level of a module."
             ) from error
-        return model.describe(estimator)
+        return manifest_entries(model)
 
     def _commit(
         self, name: str, content: dict[str, Any], states: list[Any] | None, background: bool
@@ -130,7 +157,7 @@ class Writer:
             with atomic.saving(self.store.path(name, ARRAYS)):
                 for state, arrays, weights in states or ():
                     encoder.arrays.update(arrays)
-                    state["weights"] = encoder.encode(progress.differing(weights, params))
+                    state["weights"] = encoder.encode(run_state.differing(weights, params))
             if states:
                 self.store.stage(name, ARRAYS, lambda path: _save_arrays(path, encoder.arrays))
             suffixes = [PARAMS, STATES, ARRAYS] if states else [PARAMS, STATES]
@@ -167,11 +194,13 @@ class Writer:
     def close(self) -> None:
         try:
             # A later handler raised. The save stands, unless one with state missed the event.
-            for name, (finish, audience) in list(self._unfinished.items()):
-                if self.crew.size > 1 or any(map(progress.would_miss_event, audience.later)):
+            for name, save in list(self._unfinished.items()):
+                if self.workers.size > 1 or any(
+                    map(run_state.would_miss_event, save.context.later)
+                ):
                     self.store.abandon(name)
-                else:
-                    finish()
+                    del self._unfinished[name]
+            self.complete()
         finally:
             if self._thread is not None:
                 self._thread.shutdown()

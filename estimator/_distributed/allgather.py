@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._io import codec
-from .backends import Engine
+from .backends import Backend
 
 _HEADER = 8  # bytes, for the length
 _SHORT = 120  # bytes that go with the header, so that most messages take one round
@@ -23,24 +23,24 @@ def _words(data: bytes) -> np.ndarray:
     return np.frombuffer(data + b"\0" * (len(data) % 2), "<u2")
 
 
-def _total(engine: Engine, length: int, words: np.ndarray, start: int) -> bytes:
+def _total(backend: Backend, length: int, words: np.ndarray, start: int) -> bytes:
     """The sum of vectors of `length` in which this worker's `words` begin at `start`."""
     vector = np.zeros(length, np.float32)
     part = words[max(-start, 0) : max(length - start, 0)]
     vector[max(start, 0) : max(start, 0) + len(part)] = part
-    return engine.total(vector).astype("<u2").tobytes()
+    return backend.total(vector).astype("<u2").tobytes()
 
 
-def gather(engine: Engine, value: Any) -> list[Any]:
+def gather(backend: Backend, value: Any) -> list[Any]:
     data, row = codec.pack(value), _HEADER + _SHORT
     head = _words(len(data).to_bytes(_HEADER, "little") + data[:_SHORT])
-    table = _total(engine, engine.size * row // 2, head, engine.rank * row // 2)
-    heads = [table[rank * row : (rank + 1) * row] for rank in range(engine.size)]
+    table = _total(backend, backend.size * row // 2, head, backend.rank * row // 2)
+    heads = [table[rank * row : (rank + 1) * row] for rank in range(backend.size)]
     lengths = [int.from_bytes(each[:_HEADER], "little") for each in heads]
     starts = [0, *accumulate((max(length - _SHORT, 0) + 1) // 2 for length in lengths)]
     mine = _words(data[_SHORT:])
     offsets = range(0, starts[-1], _CHUNK)
-    rest = b"".join(_total(engine, _CHUNK, mine, starts[engine.rank] - at) for at in offsets)
+    rest = b"".join(_total(backend, _CHUNK, mine, starts[backend.rank] - at) for at in offsets)
     return [
         codec.unpack((head[_HEADER:] + rest[2 * begin : 2 * end])[:length])
         for head, length, begin, end in zip(heads, lengths, starts, starts[1:])

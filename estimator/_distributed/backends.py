@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._mxnet import mx
+from .._mxnet import mx, trainers
 from .._mxnet.arrays import from_numpy
+from .._mxnet.types import Trainer
 
 # Far above the index of any parameter.
 _FIRST_KEY = 1 << 20
@@ -18,7 +19,7 @@ _FIRST_KEY = 1 << 20
 _PRIORITY = 1
 
 
-class Engine:
+class Backend:
     rank: int
     size: int
     averages: bool  # whether the trainer divides the sum of the workers' gradients by `size`
@@ -28,7 +29,7 @@ class Engine:
         raise NotImplementedError
 
 
-class _ParameterServer(Engine):
+class _ParameterServer(Backend):
     averages = False
 
     def __init__(self, store: Any) -> None:
@@ -44,12 +45,12 @@ class _ParameterServer(Engine):
         return array.asnumpy()
 
 
-class _Horovod(Engine):
+class _Horovod(Backend):
     averages = True
 
-    def __init__(self, horovod: Any, trainer: Any) -> None:
+    def __init__(self, horovod: Any, trainer: Trainer) -> None:
         self._horovod = horovod
-        group = getattr(trainer, "_process_set", None)
+        group = trainers.process_set(trainer)
         self._options = {} if group is None else {"process_set": group}
         self.rank, self.size = (group or horovod).rank(), (group or horovod).size()
 
@@ -61,19 +62,14 @@ class _Horovod(Engine):
         return array.asnumpy()
 
 
-def store_kind(trainer: Any) -> str:
-    store = getattr(trainer, "_kvstore_params", {}).get("kvstore")
-    return str(getattr(store, "type", store))
-
-
-def engine_of(trainer: Any) -> Engine | None:
+def backend_of(trainer: Trainer) -> Backend | None:
     """None for a trainer on one machine."""
     horovod = sys.modules.get("horovod.mxnet")
     if horovod is not None and isinstance(trainer, horovod.DistributedTrainer):
         return _Horovod(horovod, trainer)
-    if "dist" not in store_kind(trainer):
+    if "dist" not in trainers.store_kind(trainer):
         return None
-    settings = trainer._kvstore_params
+    settings = trainers.store_settings(trainer)
     if isinstance(settings["kvstore"], str):
         if "DMLC_ROLE" not in os.environ:
             raise ValueError(
@@ -82,11 +78,11 @@ def engine_of(trainer: Any) -> Engine | None:
                 "shows, or use kvstore='device' on one machine."
             )
         # A second store would hang, so the trainer is given this one.
-        settings["kvstore"] = trainer._kvstore or _store_of_process(settings["kvstore"])
+        settings["kvstore"] = trainers.store_of(trainer) or _store_of_process(settings["kvstore"])
     store = settings["kvstore"]
-    if not hasattr(store, "_estimator_engine"):
-        store._estimator_engine = _ParameterServer(store)
-    return store._estimator_engine
+    if not hasattr(store, "estimator_backend"):
+        store.estimator_backend = _ParameterServer(store)
+    return store.estimator_backend
 
 
 _has_made_store = False

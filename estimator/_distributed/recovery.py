@@ -19,14 +19,15 @@ from typing import Any
 import numpy as np
 
 from .._mxnet import mx
+from .._mxnet.arrays import zero
 from .._mxnet.trainers import trainable
-from .._step.shards import zero
+from .._mxnet.types import Parameter, Trainer
 
 _PASSED_OVER = SimpleNamespace(grad_req="null")
 
 
 class Recovery:
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         with suppress(Exception):  # this clears the engine's errors, which may be of any type
             mx.nd.waitall()
         self._trainer, self._groups = trainer, getattr(trainer, "_num_groups", 0)  # Horovod's
@@ -74,14 +75,14 @@ class Recovery:
             stand_in._allreduce_grads()
 
 
-def _thawed(parameter: Any) -> Any:
+def _thawed(parameter: Parameter) -> Any:
     """It keeps its own arrays, by which the engine puts its reductions in order."""
     twin = copy.copy(parameter)
     twin._grad_req, twin._grad = "write", parameter._grad or [x.copy() for x in parameter._data]
     return twin
 
 
-def _scale(trainer: Any, size: int) -> float:
+def _scale(trainer: Trainer, size: int) -> float:
     """What Horovod multiplies a sum of gradients by."""
     divisor = getattr(trainer, "_gradient_predivide_factor", 1)
     return 1 / divisor if getattr(trainer, "_average_in_framework", True) else 1 / size
@@ -89,7 +90,7 @@ def _scale(trainer: Any, size: int) -> float:
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """Put off Ctrl-C and its like, whose exception would break off a talk between its rounds."""
+    """Put off Ctrl-C and its like, whose exception would break an exchange off midway."""
     handlers, received = {}, []
     try:
         if threading.current_thread() is threading.main_thread():

@@ -2,52 +2,57 @@
 
 from __future__ import annotations
 
-import warnings
 import zlib
 from typing import Any
 
+from .._checks import warn
 from .._io import codec, params_file
 from .._mxnet import trainers
-from .._mxnet.parameters import all_parameters, apply_settings, settings_of
-from .._step.shards import arrays_in
-from .workers import Crew
+from .._mxnet.arrays import arrays_in
+from .._mxnet.parameters import all_parameters, apply_settings, arrays_of, load_value, settings_of
+from .._mxnet.types import Model, Parameter, Trainer
+from .workers import Workers
 
 
-def send_weights(crew: Crew, estimator: Any) -> None:
-    by_name = all_parameters(estimator)
-    ready = {name: p for name, p in by_name.items() if p._data is not None and crew.first}
-    values = crew.broadcast({n: [p._data[0].asnumpy(), settings_of(p)] for n, p in ready.items()})
+def send_weights(workers: Workers, model: Model) -> None:
+    by_name = all_parameters(model)
+    ready = {name: p for name, p in by_name.items() if arrays_of(p) and workers.is_first}
+    values = workers.broadcast(
+        {n: [arrays_of(p)[0].asnumpy(), settings_of(p)] for n, p in ready.items()}
+    )
     if values.keys() != by_name.keys():
         raise ValueError(
             f"The first worker has no weights for {sorted(by_name.keys() - values.keys())}"
             ". Build the same net on every worker, and give the first at least one batch."
         )
-    for name, (value, settings) in () if crew.first else values.items():
-        by_name[name]._load_init(params_file.as_mxnet(value), None)
+    for name, (value, settings) in () if workers.is_first else values.items():
+        load_value(by_name[name], params_file.as_mxnet(value))
         apply_settings(by_name[name], settings)
 
 
-def send_optimizer(crew: Crew, trainer: Any) -> None:
+def send_optimizer(workers: Workers, trainer: Trainer) -> None:
     """They differ after a run that ended in an error, or if only one has loaded its states."""
-    optimizer, states = trainer.optimizer, dict(sorted(trainer._updaters[0].states.items()))
-    signs = crew.gather((optimizer.num_update, _checksum(states)))
+    optimizer, states = (
+        trainer.optimizer,
+        dict(sorted(trainers.updaters(trainer)[0].states.items())),
+    )
+    signs = workers.gather((optimizer.num_update, _checksum(states)))
     if len(set(signs)) == 1:
         return
-    counts = list(optimizer._all_index_update_counts.values())
+    counts = trainers.update_counts(optimizer)
     state = [states, counts, trainers.settings(trainer)]
-    sent = crew.broadcast(state if codec.can_encode(state) else None)
-    if sent and not crew.first:
+    sent = workers.broadcast(state if codec.can_encode(state) else None)
+    if sent and not workers.is_first:
         trainers.set_states(trainer, *sent[:2])
         trainers.set_settings(trainer, sent[2])
 
 
-def compare_weights(crew: Crew, parameters: list[Any]) -> None:
-    if len(set(crew.gather(_checksum([p._data[0] for p in parameters])))) > 1:
-        warnings.warn(
+def compare_weights(workers: Workers, parameters: list[Parameter]) -> None:
+    if len(set(workers.gather(_checksum([arrays_of(p)[0] for p in parameters])))) > 1:
+        warn(
             "The workers' weights differ. A handler has changed the weights or the optimizer "
             "on some workers only, or by a value that is each worker's own.",
             RuntimeWarning,
-            stacklevel=3,
         )
 
 

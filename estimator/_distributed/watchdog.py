@@ -23,7 +23,7 @@ def _timeout() -> float:
 
 def _is_in_library(thread: int) -> bool:
     """Slow code of the user's own is no reason to give up."""
-    frame = sys._current_frames().get(thread)
+    frame = sys._current_frames().get(thread)  # noqa: SLF001
     module = frame.f_globals.get("__name__", "") if frame else ""
     return module.split(".")[0] in ("mxnet", "horovod", "estimator")
 

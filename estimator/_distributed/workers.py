@@ -1,76 +1,163 @@
-"""The workers of a run. This is the crew of one; `_team.Team` makes several agree."""
+"""The workers of a run. On one machine there is one, so no caller needs a special case."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
-# In place of a batch, on a worker whose shard has run out before the others'.
+from .._checks import warn
+from .._mxnet import trainers
+from .._mxnet.types import Context, Trainer
+from . import allgather, watchdog
+from .backends import Backend, backend_of
+from .recovery import Recovery, signals_held
+
+# Stands for the batch of a worker whose data has run out before the others'.
 IDLE: Any = object()
+# An agreement costs as much as a small step, so unless it must be each batch, it is one in so many.
+AGREEMENT_PERIOD = 16
 
 
-class Crew:
-    """On a team, every method that speaks of the workers waits for all of them to call it."""
+class WorkerError(RuntimeError):
+    """Another worker has failed."""
+
+
+class Workers:
+    """One worker. In a `Cluster`, a method that sends waits for all workers to call it."""
 
     rank = 0
     size = 1
+    contexts: Sequence[Context] = ()
+    have_started = True  # whether all have the first one's weights
+    must_agree = False  # after this batch, whatever the period
+    averages = False  # whether the trainer divides the sum of the workers' gradients by `size`
+    samples: Sequence[int] = ()  # in each worker's batch of this step
 
     @property
-    def first(self) -> bool:
+    def is_first(self) -> bool:
         return self.rank == 0
 
-    def joined(self, estimator: Any) -> AbstractContextManager[None]:
-        """Surrounds a run, so that an error on one worker ends it on all."""
+    def joined(self, logger: logging.Logger) -> AbstractContextManager[None]:
+        """Surrounds shared work, so that an error on one worker ends it on all."""
         return nullcontext()
 
-    def sharing(self, duty: str) -> Crew:
-        """This crew, if all its workers have like handlers for `duty`; or else a crew of one."""
+    def with_role(self, role: str) -> Workers:
+        """These workers, if all have like handlers for `role`; or else this one alone."""
         return self
 
     def gather(self, value: Any) -> list[Any]:
-        """Each worker's value, in the order of their ranks."""
+        """Each worker's value, in the order of their ranks. Arrays arrive on the host."""
         return [value]
 
     def broadcast(self, value: Any) -> Any:
         """The first worker's value."""
-        return self.gather(value if self.first else None)[0]
+        return self.gather(value if self.is_first else None)[0]
 
-    def merge(self, metrics: list[Any]) -> None:
-        """Give every worker's metrics the counts of all."""
-
-    def agree(self, run: Any) -> None:
-        """Make a stop on any worker a stop on all."""
-
-    def compare_weights(self) -> None:
-        """Warn if the workers' weights have drifted apart."""
-
-    def share_order(self, data: Any) -> None:
-        """Have all shuffle `data` alike, though an error or a peek took some a pass further."""
-
-    def agree_after_this_batch(self) -> None:
-        """Ask for `leaves_epoch` to agree now, if it would not anyway."""
-
-    def is_turn_to_talk(self, run: Any) -> bool:
-        """Whether this is one of the batches after which the workers agree anyway."""
+    def agrees_after(self, batch: int) -> bool:
+        """Whether the workers agree anyway, when so many batches have been trained."""
         return True
 
-    def steps(self, estimator: Any, batches: Iterator[Any]) -> Iterator[Any]:
-        """This worker's batch for each step of the epoch, or `IDLE`."""
-        return batches
-
-    def share_weights(self, estimator: Any, data: Any) -> None:
-        """Give all workers the first one's weights now, and not at the first step."""
-
-    def leaves_epoch(self, run: Any) -> bool:
-        return run.position.epoch_abandoned or run.stop is not None
-
-    def before_step(self, estimator: Any, batch: Any) -> None:
-        """Before the first step, give all workers the first one's weights."""
-
-    def step_size(self, trainer: Any, size: int, mark_fresh: bool) -> float:
-        """What to divide the gradient of all workers by. `size` is this one's, or 0 if idle."""
-        return size
+    def start(self) -> None:
+        """Call this once all have the same weights."""
 
     def tick(self) -> None:
         """Note that this worker is making progress."""
+
+
+def workers_for(trainer: Trainer) -> Workers:
+    backend = backend_of(trainer)
+    if backend is None:
+        return Workers()
+    try:
+        if trainers.compresses_gradients(trainer):
+            raise ValueError(
+                "Agreement among workers cannot work with compression_params. Leave them out."
+            )
+        trainers.update_on_devices(trainer, "Agreement among workers")
+    except ValueError as error:
+        warn(
+            f"{error} Until then each worker has its own metrics and its own reasons to stop, "
+            "and none can save a checkpoint.",
+            RuntimeWarning,
+        )
+        return Workers()
+    if backend.averages and len(contexts := trainers.contexts_of(trainer)) > 1:
+        raise ValueError(
+            "Horovod reduces the gradients of one context a process, and this net has "
+            f"{len(contexts)}. Launch one worker for each device."
+        )
+    return Cluster(backend, trainer) if backend.size > 1 else Workers()
+
+
+class Cluster(Workers):
+    def __init__(self, backend: Backend, trainer: Trainer) -> None:
+        self._backend, self._trainer = backend, trainer
+        self.rank, self.size, self.averages = backend.rank, backend.size, backend.averages
+        self.contexts = trainers.contexts_of(trainer)
+        self.shared_roles: set[str] = set()
+        self.last_batches: Sequence[int | None] = ()  # by each worker's limits
+        self.have_started = self.agrees_after_each_batch = self._has_failed = False
+        self._ticks = 0
+
+    @contextmanager
+    def joined(self, logger: logging.Logger) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(watchdog.watching(self.rank, lambda: self._ticks))
+            if not self.is_first:
+                logger.addFilter(_errors_only)
+                stack.callback(logger.removeFilter, _errors_only)
+            try:
+                yield
+            except BaseException as error:
+                if not self._has_failed:
+                    cause = f"{type(error).__name__}: {error}"
+                    # Now, for if another worker is dead, this one never gets to raise it.
+                    logger.error("Worker %d failed with %s", self.rank, cause)
+                    with suppress(Exception):
+                        self._exchange(None, cause)
+                raise
+            self.gather(None)  # so that an error in the last handler is heard too
+
+    def with_role(self, role: str) -> Workers:
+        return self if role in self.shared_roles else Workers()
+
+    def gather(self, value: Any) -> list[Any]:
+        replies = self._exchange(value)
+        for rank, (_, error) in enumerate(replies):
+            if error is not None:
+                raise WorkerError(f"Worker {rank} failed, so this one stops too. It had {error}")
+        return [reply[0] for reply in replies]
+
+    def agrees_after(self, batch: int) -> bool:
+        on_period = batch % AGREEMENT_PERIOD == 0
+        return self.agrees_after_each_batch or on_period or batch in self.last_batches
+
+    def start(self) -> None:
+        self.gather(None)  # no worker takes a step until all are able to
+        trainers.start(self._trainer)
+        self.have_started = True
+
+    def tick(self) -> None:
+        self._ticks += 1
+
+    def _exchange(self, value: Any, error: str | None = None) -> list[Any]:
+        with signals_held():
+            recovery = None
+            if error is not None and self.have_started:
+                # The others may take a period's steps before they next listen, and the engine
+                # may have skipped some of ours.
+                recovery = Recovery(self._trainer)
+                recovery.serve(2 * AGREEMENT_PERIOD)
+            replies = allgather.gather(self._backend, [value, error])
+            self.tick()
+            if any(reply[1] is not None for reply in replies):
+                self._has_failed = True
+                if self.have_started:
+                    (recovery or Recovery(self._trainer)).align(self.rank, self.size)
+        return replies
+
+
+def _errors_only(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR

@@ -7,9 +7,10 @@ from typing import Any
 
 from .._io import atomic, params_file
 from .._mxnet import IS_MXNET_2, NDArray, mx
+from .._mxnet.types import Block, Context
 
 
-def export(net: Any, path: str, epoch: int, example: Any, context: Any) -> tuple[str, str]:
+def export(net: Block, path: str, epoch: int, example: Any, context: Context) -> tuple[str, str]:
     if not isinstance(net, mx.gluon.HybridBlock):
         raise ValueError(
             f"Only a HybridBlock has a graph to export, and the net is a {type(net).__name__}. "
@@ -30,7 +31,7 @@ def export(net: Any, path: str, epoch: int, example: Any, context: Any) -> tuple
     return names
 
 
-def _traced(net: Any, example: Any, context: Any) -> Any:
+def _traced(net: Block, example: Any, context: Context) -> Any:
     """The graph, without hybridizing the user's net."""
     inputs = example if isinstance(example, (list, tuple)) else [example]
     if example is not None:

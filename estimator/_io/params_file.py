@@ -18,6 +18,7 @@ import numpy as np
 
 from .._mxnet import IS_MXNET_2, mx
 from .._mxnet.arrays import TYPE_FLAGS
+from .._mxnet.types import Parameter
 
 _LIST_MAGIC = 0x112
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
@@ -179,7 +180,7 @@ def as_mxnet(array: np.ndarray) -> Any:
     return create(array, dtype=array.dtype, ctx=mx.cpu())
 
 
-def misfit(parameter: Any, shape: tuple[int, ...], dtype: Any = None) -> str | None:
+def misfit(parameter: Parameter, shape: tuple[int, ...], dtype: Any = None) -> str | None:
     """Why an array cannot be this parameter's value. A deferred length fits any."""
     wanted = parameter.shape
     if wanted is not None and not (

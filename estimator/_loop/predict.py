@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._mxnet import mx
+from .._mxnet.arrays import arrays_in, map_arrays
 from .._mxnet.throttle import Throttle
-from .._step.shards import arrays_in, map_arrays
-from ..data._loader import Feed
+from .._mxnet.types import Batch
+from ..batch_processor import forward
+from ..data._source import Source
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
 
 
 def predict(
-    estimator: Any, data: Any, batch_axis: int, forward: Callable[[Any, int], tuple[Any, Any]]
+    estimator: Estimator, processor: Any, source: Source, batch_axis: int, has_users_step: bool
 ) -> Any:
-    """`forward` gives the shards of a batch's inputs, and the net's output for each."""
-    outputs, shapes, throttle = [], [], Throttle(estimator)
+    outputs, shapes, throttle = [], [], Throttle(estimator.fast_paths)
     with mx.autograd.pause():
-        for batch in Feed(data, estimator.fast_paths).batches():
-            inputs, pred = forward(batch, batch_axis)
+        for batch in source.batches():
+            inputs, pred = _inputs_and_outputs(
+                estimator, processor, batch, batch_axis, has_users_step
+            )
             sizes = [next(arrays_in(shard)).shape for shard in inputs]
             pred = map_arrays(lambda array: array.as_in_context(mx.cpu()), pred)
             outputs.append(map_arrays(partial(_of_batch, sizes, batch_axis), *pred))
@@ -31,6 +36,21 @@ def predict(
     for array in arrays_in(result):
         array.wait_to_read()
     return result
+
+
+def _inputs_and_outputs(
+    estimator: Estimator, processor: Any, batch: Batch, batch_axis: int, has_users_step: bool
+) -> tuple[list[Any], list[Any]]:
+    """A validation step of the user's own may prepare the inputs, so it runs if it can."""
+    if not has_users_step or hasattr(batch, "shape"):
+        return forward(estimator, processor, batch, batch_axis)
+    data, _, pred, _ = estimator.evaluate_batch(batch, batch_axis)
+    if not (isinstance(pred, list) and isinstance(data, list) and len(data) == len(pred)):
+        raise ValueError(
+            "predict needs evaluate_batch to return its data and its predictions as lists, "
+            "with an entry for each device."
+        )
+    return data, pred
 
 
 def _joined(parts: list[Any], inputs: list[tuple[int, ...]], batch_axis: int) -> Any:

@@ -58,9 +58,7 @@ IS_MXNET_2 = not hasattr(mx, "metric")
 BACKWARD_RACES = mx.__version__.startswith(("1.6.", "1.7."))
 mx_metric: Any = mx.gluon.metric if IS_MXNET_2 else mx.metric
 NDArray: Any = mx.nd.NDArray
-
-# Held from before `install()`, only to recognise handlers that were built on MXNet's classes.
-_stock_handlers = importlib.import_module("mxnet.gluon.contrib.estimator.event_handler")
+LIBRARY: Any = mx.base._LIB  # its C API
 
 
 def namesake(name: str) -> Any:
@@ -73,25 +71,6 @@ def namesake(name: str) -> Any:
 
     members = {"__init__": refuse, "sum_metric": None, "global_sum_metric": None}
     return type(name, (mx_metric.EvalMetric,), members)
-
-
-def contexts_of(trainer: Any) -> list[Any]:
-    return trainer._devices if IS_MXNET_2 else trainer._contexts
-
-
-def is_a(handler: object, kind: type) -> bool:
-    """Whether `handler` is an instance of `kind`, or of MXNet's class of that name."""
-    return isinstance(handler, (kind, getattr(_stock_handlers, kind.__name__, kind)))
-
-
-def is_stock_handler(handler: object) -> bool:
-    return isinstance(handler, _stock_handlers.EventHandler)
-
-
-def is_ours(value: object) -> bool:
-    """Whether this package defines the class of `value`, so that no code of the user's runs."""
-    in_package = type(value).__module__.startswith("estimator.")
-    return in_package and not getattr(value, "_runs_user_code", False)
 
 
 def amp() -> Any:

@@ -1,13 +1,15 @@
-"""Makes an NDArray of a numpy array without waiting for the engine."""
+"""Arrays, and nests of them."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from . import IS_MXNET_2, NDArray, mx
+from . import IS_MXNET_2, LIBRARY, NDArray, mx
+from .types import Array, Context
 
 TYPE_FLAGS = {
     np.dtype(name): flag
@@ -17,12 +19,12 @@ TYPE_FLAGS = {
 }
 
 
-def from_numpy(array: np.ndarray, context: Any, flag: int | None = None) -> Any:
+def from_numpy(array: np.ndarray, context: Context, flag: int | None = None) -> Any:
     """`mx.nd.array` for a contiguous array. That waits for all the engine's queue, unasked.
 
     `flag` is for a type that numpy lacks, of which `array` holds the bits.
     """
-    library, handle, address = mx.base._LIB, ctypes.c_void_p(), ctypes.c_void_p()
+    library, handle, address = LIBRARY, ctypes.c_void_p(), ctypes.c_void_p()
     shape = (ctypes.c_uint32 * array.ndim)(*array.shape)
     flag = TYPE_FLAGS[array.dtype] if flag is None else flag
     on_gpu = context.device_type == "gpu"
@@ -34,3 +36,64 @@ def from_numpy(array: np.ndarray, context: Any, flag: int | None = None) -> Any:
     mx.base.check_call(library.MXNDArrayGetData(handle, ctypes.byref(address)))
     ctypes.memmove(address, array.ctypes.data, array.nbytes)  # no operator knows of it yet
     return result.as_in_context(context) if on_gpu else result
+
+
+class Fields(tuple):
+    """Several fields of one shard. `keys` are their positions or keys in the batch."""
+
+    keys: Sequence[Any] = ()
+
+
+def arrays_in(value: Any) -> Iterator[Any]:
+    """The arrays in a nest of lists, tuples and dicts."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            yield from arrays_in(item)
+    elif hasattr(value, "shape"):
+        yield value
+
+
+def map_arrays(function: Any, *nests: Any) -> Any:
+    """Apply `function` to the corresponding leaves of nests that have one structure."""
+    first = nests[0]
+    if isinstance(first, Mapping):
+        return {key: map_arrays(function, *(nest[key] for nest in nests)) for key in first}
+    if isinstance(first, (list, tuple)):
+        parts = [map_arrays(function, *items) for items in zip(*nests)]
+        return parts if isinstance(first, list) else tuple(parts)
+    return function(*nests)
+
+
+def length_along(array: Array, batch_axis: int) -> int:
+    shape = array.shape
+    return shape[batch_axis if -len(shape) <= batch_axis < len(shape) else 0] if shape else 1
+
+
+def sliced(array: Array, axis: int, begin: int, end: int) -> Any:
+    if axis == 0:
+        return array[begin:end]
+    if not isinstance(array, NDArray) or isinstance(array, mx.np.ndarray):
+        return array[(slice(None),) * axis + (slice(begin, end),)]
+    return array.slice_axis(axis=axis, begin=begin, end=end)
+
+
+def zero(array: Array) -> None:
+    array = array.as_nd_ndarray()
+    mx.nd.zeros_like(array, out=array)
+
+
+def plain(value: Any) -> Any:
+    """A Python number, or nested lists of them for an array."""
+    if hasattr(value, "asnumpy"):
+        value = value.asnumpy()
+    if isinstance(value, np.ndarray) and value.shape == (1,):
+        value = value[0]
+    return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
+
+
+def assign(target: Any, value: Any) -> None:
+    """Copy across types and devices. A copy between devices cannot cast, so that comes first."""
+    with mx.autograd.pause():
+        value.as_nd_ndarray().astype(target.dtype, copy=False).copyto(target.as_nd_ndarray())

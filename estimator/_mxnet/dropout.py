@@ -7,35 +7,37 @@ Dropout kernel can stand in for it, but nothing can for the dropout inside a fus
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 from . import mx
+from .types import Block
 
 Operator = Callable[..., Any]
 _CUDNN_OFF_POSITION = 4
 
 
 @contextmanager
-def seeded_dropout(blocks: Iterable[Any]) -> Iterator[None]:
-    """Blocks reach operators as `F.Dropout`, so replacing those names reaches the user's too."""
-    warn_once = cache(_warn)
+def seeded_dropout(blocks: Iterable[Block], warn: Callable[[], None]) -> Iterator[None]:
+    """Blocks reach operators as `F.Dropout`, so replacing those names reaches the user's too.
+
+    `warn` is called for dropout that cannot be reached.
+    """
     numpy_style = [mx.npx, mx.nd.npx, mx.sym.npx]
     with ExitStack() as stack:
         for module in (mx.nd, mx.sym, *numpy_style):
             dropout, rnn = ("dropout", "rnn") if module in numpy_style else ("Dropout", "RNN")
             for name, change in (
                 (dropout, _without_cudnn),
-                (rnn, lambda x: _watched(x, warn_once)),
+                (rnn, lambda x: _watched(x, warn)),
             ):
                 stack.callback(setattr, module, name, getattr(module, name))
                 setattr(module, name, change(getattr(module, name)))
         for block in blocks:
             if isinstance(block, mx.gluon.Block):
-                block.apply(lambda each: _mend_cached_graph(each, warn_once))
+                block.apply(lambda each: _mend_cached_graph(each, warn))
         yield
 
 
@@ -64,7 +66,7 @@ def _drops_between_layers(options: Mapping[str, Any]) -> bool:
     return float(options.get("p") or 0) > 0 and int(options.get("num_layers") or 1) > 1
 
 
-def _mend_cached_graph(block: Any, warn: Callable[[], None]) -> None:
+def _mend_cached_graph(block: Block, warn: Callable[[], None]) -> None:
     """For a block that was traced before the run, or imported as a graph."""
     if not getattr(block, "_cached_graph", None):
         return
@@ -88,13 +90,3 @@ def _nodes(graph: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield node
         for inner in node.get("subgraphs", ()):
             yield from _nodes(inner)
-
-
-def _warn() -> None:
-    warnings.warn(
-        "seed= does not reach the dropout inside a recurrent layer on a GPU, which cuDNN draws by "
-        "itself, so this run will not repeat or resume exactly. To have it exact, stack layers "
-        "with num_layers=1, and put gluon.nn.Dropout between them.",
-        RuntimeWarning,
-        stacklevel=2,
-    )

@@ -7,21 +7,63 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import mx
+from .arrays import assign
+from .types import Array, Block, Model, Parameter, Trainer
 
 # What a handler may change of a parameter, besides its values.
 _SETTINGS = ("grad_req", "lr_mult", "wd_mult")
 
 
-def settings_of(parameter: Any) -> dict[str, Any]:
+def arrays_of(parameter: Parameter) -> list[Array]:
+    """Its copy on each device, or nothing if it has no value yet."""
+    return parameter._data or []
+
+
+def gradients_of(parameter: Parameter) -> list[Array]:
+    return parameter._grad or []
+
+
+def is_deferred(parameter: Parameter) -> bool:
+    return bool(parameter._deferred_init)
+
+
+def is_sparse(parameter: Parameter) -> bool:
+    return parameter._stype != "default"
+
+
+def trainer_of(parameter: Parameter) -> Trainer | None:
+    return parameter._trainer if isinstance(parameter._trainer, mx.gluon.Trainer) else None
+
+
+def mean_value(parameter: Parameter) -> Array:
+    """Over its devices, on the host."""
+    return parameter._reduce()
+
+
+def load_value(parameter: Parameter, value: Array) -> None:
+    """As `load_parameters` does, finishing a deferred initialisation."""
+    parameter._load_init(value, None)
+
+
+def is_fresh(weights: Array) -> bool:
+    """Whether a backward pass has written their gradient since the last update."""
+    return bool(weights._fresh_grad)
+
+
+def set_fresh(weights: Array, fresh: bool) -> None:
+    weights._fresh_grad = fresh
+
+
+def settings_of(parameter: Parameter) -> dict[str, Any]:
     return {key: getattr(parameter, key) for key in _SETTINGS}
 
 
-def apply_settings(parameter: Any, settings: dict[str, Any]) -> None:
+def apply_settings(parameter: Parameter, settings: dict[str, Any]) -> None:
     for key in _SETTINGS:
         setattr(parameter, key, settings[key])
 
 
-def structural_names(net: Any) -> dict[str, Any]:
+def structural_names(net: Block) -> dict[str, Any]:
     """Parameters by their place in the net, such as "0.weight". No layer counter is in these."""
     return net._collect_params_with_prefix()
 
@@ -34,11 +76,11 @@ def _each_once(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {name: parameter for parameter, name in names.items()}
 
 
-def distinct_parameters(net: Any) -> dict[str, Any]:
+def distinct_parameters(net: Block) -> dict[str, Any]:
     return _each_once(structural_names(net).items())
 
 
-def matching(net: Any, pattern: str) -> dict[str, Any]:
+def matching(net: Block, pattern: str) -> dict[str, Any]:
     """The parameters in one of whose two names `pattern` is found, by structural name."""
     try:
         search = re.compile(pattern).search
@@ -53,33 +95,34 @@ def matching(net: Any, pattern: str) -> dict[str, Any]:
     return chosen
 
 
-def trainer_parameters(estimator: Any) -> dict[str, Any]:
+def trainer_parameters(model: Model) -> dict[str, Any]:
     """The trainer's parameters by name, in its order. Some may be the loss's, or neither's."""
-    in_loss = ((f"loss:{name}", p) for name, p in structural_names(estimator.loss).items())
-    named = _each_once([*structural_names(estimator.net).items(), *in_loss])
+    in_loss = ((f"loss:{name}", p) for name, p in structural_names(model.loss).items())
+    named = _each_once([*structural_names(model.net).items(), *in_loss])
     names = {parameter: name for name, parameter in named.items()}
-    others = [p for p in estimator.trainer._params if p not in names]
+    others = [p for p in model.trainer._params if p not in names]
     names.update({parameter: f"other:{index}" for index, parameter in enumerate(others)})
-    return {names[parameter]: parameter for parameter in estimator.trainer._params}
+    return {names[parameter]: parameter for parameter in model.trainer._params}
 
 
-def all_parameters(estimator: Any) -> dict[str, Any]:
-    return {**trainer_parameters(estimator), **structural_names(estimator.net)}
+def all_parameters(model: Model) -> dict[str, Any]:
+    return {**trainer_parameters(model), **structural_names(model.net)}
 
 
-def distinct_arrays(parameter: Any) -> list[Any]:
+def distinct_arrays(parameter: Parameter) -> list[Any]:
     """Trained weights are alike on every device. Running statistics are each device's own."""
     arrays = parameter._data if parameter.grad_req == "null" else parameter._data[:1]
     return [array.as_nd_ndarray() for array in arrays]
 
 
-def write_weights(parameter: Any, values: list[Any]) -> None:
+def write_weights(parameter: Parameter, values: list[Array]) -> None:
     """Set each device's copy. `set_data` would also drop the optimizer state in a kvstore."""
     for index, array in enumerate(parameter._data):
         assign(array, values[index % len(values)])
 
 
-def assign(target: Any, value: Any) -> None:
-    """Copy across types and devices. A copy between devices cannot cast, so that comes first."""
-    with mx.autograd.pause():
-        value.as_nd_ndarray().astype(target.dtype, copy=False).copyto(target.as_nd_ndarray())
+def host_copies(parameter: Parameter, all_devices: bool = False) -> list[Any]:
+    if parameter._stype != "default":
+        return [parameter._reduce()]
+    arrays = parameter._data if all_devices else distinct_arrays(parameter)
+    return [array.as_nd_ndarray().copyto(mx.cpu()) for array in arrays]

@@ -14,8 +14,8 @@ _STEPS_IN_FLIGHT = 2
 class Throttle:
     """Bounds the engine's queue, by waiting for the result of a step that is long under way."""
 
-    def __init__(self, estimator: Any) -> None:
-        self._depth = _STEPS_IN_FLIGHT if estimator.fast_paths else 0
+    def __init__(self, runs_ahead: bool) -> None:
+        self._depth = _STEPS_IN_FLIGHT if runs_ahead else 0
         self._results: deque[Any] = deque()
 
     def add(self, result: Any) -> None:

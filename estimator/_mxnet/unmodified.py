@@ -1,7 +1,4 @@
-"""Shortcuts through MXNet's Python, each taken only where the result is the same, bit for bit.
-
-`Estimator(fast_paths=False)` turns them all off, and the plain path is their test oracle.
-"""
+"""Tells whether MXNet's Python is as the shortcuts know it, so that they may stand in for it."""
 
 from __future__ import annotations
 
@@ -13,10 +10,6 @@ from . import mx
 
 # The shortcuts repeat what this release's Python does, and are tested against it.
 _KNOWN_MXNET = mx.__version__.startswith("1.9.")
-
-
-def enabled(estimator: Any) -> bool:
-    return _KNOWN_MXNET and getattr(estimator, "fast_paths", False)
 
 
 def untouched(kind: type, *methods: str, exact: bool = True) -> Callable[[Any], bool]:

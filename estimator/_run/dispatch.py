@@ -1,43 +1,218 @@
-"""A run's handlers by event, and how they hear of an error."""
+"""Calls a run's handlers, in the order of their priorities, and tells what each one is."""
 
 from __future__ import annotations
 
-import warnings
+import importlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
 
-from .._mxnet import is_ours
-from ..events import TrainError
+from .._checks import as_list, is_from_package, warn
+from .._distributed.workers import IDLE
+from .._mxnet.types import Batch, Handler, Metric
+from ..events import EVENTS, EventHandler, TrainError
+from .hooks import Hooks, Traits
+from .position import Ending, Limits, Stop
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+    from .state import Run
+
+# Held from before `install()`, to recognise handlers that were built on MXNet's classes.
+_stock = importlib.import_module("mxnet.gluon.contrib.estimator.event_handler")
+_STOCK_TRAITS = {
+    _stock.EarlyStoppingHandler: Traits(stop_is_final=True),
+    _stock.ValidationHandler: Traits(role="validation"),
+}
 
 
-class Listeners(NamedTuple):
-    train_begin: Sequence[Any]
-    epoch_begin: Sequence[Any]
-    batch_begin: Sequence[Any]
-    batch_end: Sequence[Any]
-    epoch_end: Sequence[Any]
-    train_end: Sequence[Any]
-
-    def while_idle(self) -> Listeners:
-        """Those that keep count with the other workers, and can do without a batch."""
-        begin, end = (
-            [each for each in handlers if getattr(each, "_needs_every_step", is_ours(each))]
-            for handlers in (self.batch_begin, self.batch_end)
-        )
-        return self._replace(batch_begin=begin, batch_end=end)
+def is_a(handler: Handler, kind: type) -> bool:
+    """Whether `handler` is an instance of `kind`, or of MXNet's class of that name."""
+    return isinstance(handler, (kind, getattr(_stock, kind.__name__, kind)))
 
 
-@contextmanager
-def told_of_errors(estimator: Any, handlers: list[Any]) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        for handler in reversed([each for each in handlers if isinstance(each, TrainError)]):
-            try:
-                handler.train_error(estimator, error=error)
-            except Exception as other:  # the first error is the one that the user must see
-                warnings.warn(
-                    f"{type(handler).__name__}.train_error raised {other!r}", stacklevel=1
-                )
-        raise
+def traits_of(handler: Handler) -> Traits:
+    if isinstance(handler, Hooks):
+        return handler._handler_traits
+    return next((x for kind, x in _STOCK_TRAITS.items() if isinstance(handler, kind)), Traits())
+
+
+def is_ours(handler: Handler) -> bool:
+    """Whether no code of the user's runs in this handler."""
+    return is_from_package(handler) and not traits_of(handler).runs_user_code
+
+
+def check_handlers(handlers: Any) -> list[Handler]:
+    """A new list of handlers."""
+    kinds = (EventHandler, _stock.EventHandler)
+    given = [handlers] if isinstance(handlers, kinds) else as_list(handlers)
+    for handler in given:
+        if not isinstance(handler, kinds):
+            raise ValueError(
+                f"handlers must be an EventHandler or a list of EventHandler, but got {handler!r}. "
+                "Pass an instance of a class that inherits a mixin such as EpochEnd."
+            )
+    return given
+
+
+def _runs_when_idle(handler: Handler) -> bool:
+    declared = traits_of(handler).runs_when_idle
+    return is_ours(handler) if declared is None else declared
+
+
+class Dispatcher:
+    """The handlers of one `fit` or one `evaluate`. Hooks are called on those of a `fit` only."""
+
+    def __init__(self, estimator: Any = None, handlers: Sequence[Handler] = ()) -> None:
+        self._estimator: Estimator = estimator
+        self._all = list(handlers)
+        by_event = estimator._categorize_handlers(handlers) if estimator else [[]] * len(EVENTS)
+        self._of: dict[str, list[Handler]] = dict(zip(EVENTS, by_event))
+        self._hooked = [each for each in handlers if isinstance(each, Hooks)]
+        self._under_way = list(handlers)
+        self._proposed_stops: dict[int, Stop] = {}
+        self._has_swapped_weights = False
+
+    def __iter__(self) -> Iterator[Handler]:
+        return iter(self._all)
+
+    def adopt(self, handler: Hooks) -> None:
+        if not any(each is handler for each in self._hooked):
+            self._hooked.append(handler)
+
+    # The events.
+
+    def train_begin(self) -> None:
+        for handler in self._of["train_begin"]:
+            self._under_way.append(handler)
+            handler.train_begin(self._estimator)
+
+    def epoch_begin(self) -> None:
+        for handler in self._of["epoch_begin"]:
+            handler.epoch_begin(self._estimator)
+
+    def batch_begin(self, batch: Batch) -> None:
+        handlers = self._of["batch_begin"]
+        if batch is IDLE:
+            batch, handlers = None, list(filter(_runs_when_idle, handlers))
+        for handler in handlers:
+            handler.batch_begin(self._estimator, batch=batch)
+
+    def batch_end(self, batch: Batch, label: Any, pred: Any, loss: Any) -> bool:
+        """Whether a handler has asked to end the epoch."""
+        handlers, ends = self._of["batch_end"], False
+        if batch is IDLE:
+            batch, handlers = None, list(filter(_runs_when_idle, handlers))
+        for handler in handlers:
+            if handler.batch_end(self._estimator, batch=batch, pred=pred, label=label, loss=loss):
+                ends = True
+        return ends
+
+    def epoch_end(self, run: Run | None = None) -> None:
+        """A true result stops `run`, if one is given."""
+        for handler in self._of["epoch_end"]:
+            if handler.epoch_end(self._estimator) and run is not None:
+                # MXNet's users stop like this to resume later, as when their machine's time is up.
+                ending = Ending.FINAL if traits_of(handler).stop_is_final else Ending.LIMIT
+                unexplained = Stop(f"{type(handler).__name__} ended the run", ending)
+                run.request_stop(self._proposed_stops.get(id(handler), unexplained))
+
+    def train_end(self) -> None:
+        for handler in self._of["train_end"]:
+            handler.train_end(self._estimator)
+            self._under_way = [other for other in self._under_way if other is not handler]
+
+    @contextmanager
+    def told_of_errors(self) -> Iterator[None]:
+        """A handler hears of an error unless it has yet to begin, or has already ended."""
+        try:
+            yield
+        except BaseException as error:
+            for handler in reversed([x for x in self._under_way if isinstance(x, TrainError)]):
+                try:
+                    handler.train_error(self._estimator, error=error)
+                except Exception as other:  # the first error is the one that the user must see
+                    warn(f"{type(handler).__name__}.train_error raised {other!r}")
+            raise
+
+    # The hooks.
+
+    def setup(self, run: Run) -> None:
+        self._under_way = [each for each in self._all if each not in self._of["train_begin"]]
+        for handler in self._hooked:
+            handler._run_setup(self._estimator, run)
+
+    def run_started(self, run: Run) -> None:
+        for handler in self._weight_setters_first():  # a warm start precedes a first validation
+            handler._run_started(self._estimator, run)
+
+    def state_restored(self, run: Run) -> None:
+        for handler in self._hooked:
+            handler._state_restored(self._estimator, run)
+
+    def batches_done(self, run: Run) -> None:
+        for handler in self._hooked:
+            handler._batches_done(self._estimator, run)
+
+    def evaluation_begin(self, run: Run) -> None:
+        for handler in self._hooked:
+            handler._evaluation_begin(self._estimator, run)
+
+    def evaluation_batch(self, run: Run) -> None:
+        for handler in self._hooked:
+            handler._evaluation_batch(self._estimator, run)
+
+    def evaluation_end(self, run: Run) -> None:
+        for handler in self._hooked:
+            handler._evaluation_end(self._estimator, run)
+
+    def run_finishing(self, run: Run) -> None:
+        for handler in self._weight_setters_first():  # the best weights overrule the average
+            handler._run_finishing(self._estimator, run)
+
+    def _weight_setters_first(self) -> list[Hooks]:
+        return sorted(self._hooked, key=lambda handler: not traits_of(handler).sets_weights)
+
+    # What handlers ask of one another.
+
+    def traits(self) -> list[Traits]:
+        return [traits_of(handler) for handler in self._all]
+
+    def limits(self, run: Run) -> Limits:
+        return Limits.tightest(handler._own_limits(run) for handler in self._hooked)
+
+    def may_save(self, run: Run) -> bool:
+        allowed = all(handler._allows_save(self._estimator, run) for handler in self._hooked)
+        return all(run.workers.with_role("checkpoints").gather(allowed))
+
+    def recorded_names(self) -> dict[str, Metric | None]:
+        tables = (handler._recorded_names(self._estimator) for handler in self._hooked)
+        return {name: metric for table in tables for name, metric in table.items()}
+
+    def metrics_fed_first(self) -> list[Metric]:
+        """Those that are updated before any code of the user's could change a batch's results."""
+        handlers = takewhile(is_ours, self._of["batch_end"])
+        return [x for each in handlers if isinstance(each, Hooks) for x in each._fed_metrics()]
+
+    def runs_user_code_each_batch(self) -> bool:
+        return not all(map(is_ours, [*self._of["batch_begin"], *self._of["batch_end"]]))
+
+    def propose_stop(self, run: Run, handler: Handler, stop: Stop) -> None:
+        """A subclass may overrule its base, so its stop waits for a true result from epoch_end."""
+        if is_ours(handler):
+            run.request_stop(stop)
+        else:
+            self._proposed_stops[id(handler)] = stop
+
+    @contextmanager
+    def evaluated_weights(self) -> Iterator[None]:
+        """Put in the net the weights that validation judges. This can be nested."""
+        outer, self._has_swapped_weights = self._has_swapped_weights, True
+        try:
+            with ExitStack() as stack:
+                for handler in () if outer else self._hooked:
+                    stack.enter_context(handler._evaluated_weights())
+                yield
+        finally:
+            self._has_swapped_weights = outer

@@ -2,52 +2,43 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
-from .._mxnet import generators
-from ..data._loader import Feed
-from .state import Ending, FetchAbandoned, RunState
+from .._mxnet.types import Batch
+from .position import Ending, Stop
 
 
-def for_training(run: RunState, batches: Iterator[Any]) -> Iterator[Any]:
-    """After a signal, the run is paused without the batch."""
-    if not (run.feed.has_workers and run.crew.size == 1):
-        yield from batches
-        return
-    yield from _until_signal(run, batches)
-    if run.signal:
-        run.request_stop(f"received {run.signal}", Ending.PAUSE)
+class _FetchAbandoned(BaseException):
+    """Raised into a wait for a batch that will not come."""
 
 
-def for_evaluation(run: RunState, feed: Feed) -> Iterator[Any]:
-    """An evaluation cannot be paused, so after a signal this process loads the rest."""
-    if not (run.catches_signals and feed.has_workers and feed.follows_its_sampler):
-        yield from feed.batches()
-        return
-    loader, left = feed.data, deque(feed.data._batch_sampler)
-    for batch in _until_signal(run, feed.loaded(iter(list(left)))):
-        left.popleft()
-        yield batch
-    for samples in left:
-        before = generators.host_state()  # a worker's transforms would not have drawn from these
-        batch = loader._batchify_fn([loader._dataset[index] for index in samples])
-        generators.set_host_state(before)
-        yield batch
+class Interrupts:
+    def __init__(self) -> None:
+        self.are_caught = False
+        self.signal: str | None = None  # the name of the one that was caught
+        self._fetching = False
 
+    @property
+    def pause(self) -> Stop | None:
+        return Stop(f"received {self.signal}", Ending.PAUSE) if self.signal else None
 
-def _until_signal(run: RunState, batches: Iterator[Any]) -> Iterator[Any]:
-    while True:
-        try:
+    def receive(self, name: str) -> None:
+        """Call this from the signal's handler."""
+        self.signal = name
+        if self._fetching:
+            raise _FetchAbandoned
+
+    def until_signal(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        while True:
             try:
-                run.fetching = True
-                if run.signal:
-                    return
-                batch = next(batches)
-            finally:
-                run.fetching = False
-        except (StopIteration, FetchAbandoned):
-            run.fetching = False  # in case the signal came within the `finally`
-            return
-        yield batch
+                try:
+                    self._fetching = True
+                    if self.signal:
+                        return
+                    batch = next(batches)
+                finally:
+                    self._fetching = False
+            except (StopIteration, _FetchAbandoned):
+                self._fetching = False  # in case the signal came within the `finally`
+                return
+            yield batch

@@ -5,28 +5,16 @@ from __future__ import annotations
 import math
 import numbers
 import re
-import warnings
 from typing import Any
 
-from .. import metrics as compiled
+from .._checks import warn
 from .._mxnet import mx_metric
-from ..history import no_such_name, plain
-from .state import Ending, RunState, run_of
+from .._mxnet.arrays import plain
+from .._mxnet.types import Metric, Model
+from ..history import no_such_name
+from ..metrics._registry import built_in_kind, is_built_in
+from .state import Run
 from .tracker import has_data, read, tracker_for
-
-
-def _kinds(names: str) -> tuple[type, ...]:
-    modules = (mx_metric, compiled)
-    return tuple(getattr(m, name) for name in names.split() for m in modules if hasattr(m, name))
-
-
-_LOWER_IS_BETTER = _kinds(
-    "Loss MAE MSE RMSE Perplexity CrossEntropy NegativeLogLikelihood MeanPairwiseDistance"
-)
-_HIGHER_IS_BETTER = _kinds(
-    "Accuracy TopKAccuracy BinaryAccuracy F1 Fbeta MCC PCC Precision Recall AUC R2 "
-    "PearsonCorrelation MeanCosineSimilarity"
-)
 
 
 def _words(anywhere: str, whole: str) -> re.Pattern[str]:
@@ -40,14 +28,13 @@ _HIGHER_WORDS = _words(
 )
 
 
-def _direction(name: str, metric: Any) -> str | None:
-    by_type = None
-    if isinstance(metric, _LOWER_IS_BETTER + _HIGHER_IS_BETTER):
-        by_type = "min" if isinstance(metric, _LOWER_IS_BETTER) else "max"
-        if type(metric).__module__ in (mx_metric.__name__, compiled.__name__):
-            return by_type
-    # A subclass may have turned an accuracy into an error rate, so its name comes first.
-    return "min" if _LOWER_WORDS.search(name) else "max" if _HIGHER_WORDS.search(name) else by_type
+def _direction(name: str, metric: Metric) -> str | None:
+    """A subclass may have turned an accuracy into an error rate, so its name counts for more."""
+    own = vars(type(metric)).get("higher_is_better")
+    by_kind = getattr(built_in_kind(metric) or metric, "higher_is_better", None)
+    by_name = False if _LOWER_WORDS.search(name) else True if _HIGHER_WORDS.search(name) else None
+    answers = (own, by_kind, by_name) if is_built_in(metric) else (own, by_name, by_kind)
+    return next(("max" if higher else "min" for higher in answers if higher is not None), None)
 
 
 class Monitor:
@@ -64,17 +51,15 @@ class Monitor:
                 "of the metric objects from estimator.train_metrics and estimator.val_metrics."
             )
         if mode not in ("auto", "min", "max"):
-            warnings.warn(
+            warn(
                 f"mode {mode!r} is unknown, fallback to auto mode. Use 'min', 'max' or 'auto'.",
                 RuntimeWarning,
-                stacklevel=3,
             )
             mode = "auto"
         self.target = target
         self._mode = None if mode == "auto" else mode
         self._metric = None if isinstance(target, str) else target
         self.name: str = target if isinstance(target, str) else str(target.name)
-        self._run = RunState()
         self._tracked = self._live = self._scheduled = False
         self._seen = (0, "")
         self._measured = False
@@ -100,22 +85,18 @@ class Monitor:
     def reaches(self, value: float, target: float) -> bool:
         return value == target or self.improves(value, target)
 
-    def bind(self, estimator: Any) -> None:
+    def bind(self, model: Model | None, run: Run) -> None:
         """Find the target in this run. A misspelt name fails now, and not after an epoch."""
-        run = self._run = run_of(estimator)
-        if estimator is None:  # a loop of the user's own
+        if model is None:  # a loop of the user's own
             return
-        training = (run.tracker or tracker_for(estimator, "training")).names()
-        known = {**training, **tracker_for(estimator, "validation").names()}
-        patterns: list[str] = []
-        for handler in run.handlers:
-            known.update(getattr(handler, "_recorded_names", lambda _: {})(estimator))
-            patterns += getattr(handler, "_recorded_prefixes", ())
+        training = (run.tracker if run.active else tracker_for(model, "training")).names()
+        known = {**training, **tracker_for(model, "validation").names()}
+        known.update(run.handlers.recorded_names())
         if isinstance(self.target, str):
             self._metric = known.get(self.target)
-            open_ended = any(f"{self.target}.".startswith(f"{each}.") for each in patterns)
+            open_ended = any(f"{self.target}.".startswith(x) for x in known if x.endswith("."))
             if self.target not in known and not open_ended:
-                raise ValueError(no_such_name(self.target, [*known, *patterns]))
+                raise ValueError(no_such_name(self.target, [x.removesuffix(".") for x in known]))
         else:
             names = [name for name, metric in known.items() if metric is self.target]
             self.name = names[0] if names else str(self.target.name)
@@ -123,24 +104,23 @@ class Monitor:
         self._live = tracked and self.name in training
         self._scheduled = tracked and (
             self._metric is None
-            or self._metric not in estimator.val_metrics
-            or any(getattr(handler, "_validates_on_schedule", False) for handler in run.handlers)
+            or self._metric not in model.val_metrics
+            or any(traits.validates_on_schedule for traits in run.handlers.traits())
         )
         self._tracked = tracked
         self._settle_direction()
         self._measured = False
-        self._seen = self._mark()
-        run.at("finishing", self._warn_if_never_measured)
+        self._seen = self._mark(run)
 
-    def fresh_value(self) -> float | None:
+    def fresh_value(self, run: Run) -> float | None:
         """The value, if it has been measured since the last call."""
-        previous, self._seen = self._seen, self._mark()
-        series = self._run.history.get(self.name) if self._tracked else None
+        previous, self._seen = self._seen, self._mark(run)
+        series = run.history.get(self.name) if self._tracked else None
         if self._live:
-            value = self._now() if self._seen != previous or not self._run.active else None
+            value = self._now() if self._seen != previous or not run.active else None
         elif series and self._seen[0] != previous[0]:
             value = series[-1]
-        elif series or (self._scheduled and self._run.active):
+        elif series or (self._scheduled and run.active):
             # The loop has not measured it, but the user's own code may have.
             value = self._now() if self._seen[1] != previous[1] else None
         else:
@@ -164,18 +144,12 @@ class Monitor:
         self._seen, self._measured = state["seen"], state["measured"]
         return True
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _run=RunState())
-
-    def _mark(self) -> tuple[int, str]:
+    def _mark(self, run: Run) -> tuple[int, str]:
         """Something that changes whenever the value has been measured again."""
         if self._live:
-            return self._run.position.batch, ""
+            return run.position.batch, ""
         counts = [plain(getattr(self._metric, name, None)) for name in ("num_inst", "sum_metric")]
-        return len(self._run.history.get(self.name, ())), repr(counts)
+        return len(run.history.get(self.name, ())), repr(counts)
 
     def _now(self) -> Any:
         if self._metric is None:
@@ -190,22 +164,20 @@ class Monitor:
         self._mode = self._mode or _direction(self.name, self._metric)
         if self._mode is None:
             self._mode = "max"
-            warnings.warn(
+            warn(
                 f"`greater` operator will be used to determine if {self.name} has improved, as "
                 "its kind is unknown: it is maximised. Set mode='min' or mode='max' to choose.",
-                stacklevel=4,
             )
 
-    def _warn_if_never_measured(self) -> None:
-        if self._run.ends_as(Ending.PAUSE):  # its first measurement may be yet to come
+    def warn_if_never_measured(self, run: Run) -> None:
+        if run.paused:  # its first measurement may be yet to come
             return
-        if self._scheduled and not (self._measured or self._run.history.get(self.name)):
+        if self._scheduled and not (self._measured or run.history.get(self.name)):
             self._warn()
 
     def _warn(self) -> None:
-        warnings.warn(
+        warn(
             f"{self.name} is not updated, so it cannot be monitored. Monitor one of "
             "estimator.train_metrics, or one of estimator.val_metrics with validation data.",
             RuntimeWarning,
-            stacklevel=3,
         )

@@ -6,14 +6,20 @@ import copy
 import math
 import numbers
 import string
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from .. import metrics as compiled
+from .._checks import warn
+from .._distributed.workers import Workers
 from .._mxnet import NDArray, mx, mx_metric
-from .._step.shards import Fields, arrays_in
-from ..history import plain
+from .._mxnet.arrays import Fields, arrays_in, plain
+from .._mxnet.blocks import softmax_settings, takes_probabilities
+from .._mxnet.types import Block, Metric, Model
+from ..metrics import Accuracy, BinaryAccuracy, Loss
+from ..metrics._losses import SharedSum
+from ..metrics._registry import is_built_in
+from .merging import merge_metrics
 
 ROLES = ("training", "validation")
 
@@ -22,8 +28,8 @@ def suggested_metric(loss: Any) -> Any:
     """The accuracy that reads labels as `loss` does, or None."""
     if not isinstance(loss, mx.gluon.loss.SoftmaxCrossEntropyLoss):
         return None
-    axis, sparse_label = getattr(loss, "_axis", -1), getattr(loss, "_sparse_label", True)
-    return compiled.Accuracy(axis=axis, sparse_label=sparse_label)
+    axis, sparse_label = softmax_settings(loss)
+    return Accuracy(axis=axis, sparse_label=sparse_label)
 
 
 def default_metrics(training_loss: Any, loss: Any) -> list[Any]:
@@ -31,17 +37,16 @@ def default_metrics(training_loss: Any, loss: Any) -> list[Any]:
     accuracy = suggested_metric(training_loss)
     if accuracy is not None:
         accuracy = suggested_metric(loss) or accuracy
-    mean_loss = compiled.Loss(getattr(loss, "name", type(loss).__name__).rstrip(string.digits))
+    mean_loss = Loss(getattr(loss, "name", type(loss).__name__).rstrip(string.digits))
     return [mean_loss] if accuracy is None else [accuracy, mean_loss]
 
 
-def apart_from(train_metrics: list[Any], val_metrics: list[Any]) -> list[Any]:
+def apart_from(train_metrics: list[Metric], val_metrics: list[Metric]) -> list[Any]:
     shared = [metric for metric in val_metrics if any(metric is other for other in train_metrics)]
     if shared:
-        warnings.warn(
+        warn(
             f"The metric {shared[0].name!r} was given for both training and validation, so "
             "validation takes a copy. Find it in estimator.val_metrics.",
-            stacklevel=3,
         )
     return [copy.deepcopy(metric) if metric in shared else metric for metric in val_metrics]
 
@@ -53,7 +58,7 @@ def in_role(name: str, role: str) -> str:
     return f"{role} {rest if first in ROLES and rest else name}"
 
 
-def name_for_role(metrics: Iterable[Any], role: str) -> None:
+def name_for_role(metrics: Iterable[Metric], role: str) -> None:
     for metric in metrics:
         if isinstance(metric.name, str):
             metric.name = in_role(metric.name, role)
@@ -61,16 +66,16 @@ def name_for_role(metrics: Iterable[Any], role: str) -> None:
             metric.name = [in_role(name, role) for name in metric.name]
 
 
-def has_data(metric: Any, value: Any) -> bool:
+def has_data(metric: Metric, value: Any) -> bool:
     """NaN alone does not tell a metric that was never updated from one that has diverged."""
     counted = getattr(metric, "num_inst", 0)
     counted = any(counted) if isinstance(counted, (list, tuple)) else plain(counted)
     return bool(counted) or not (isinstance(value, numbers.Real) and value != value)
 
 
-def read(metric: Any) -> list[tuple[str, Any]]:
+def read(metric: Metric) -> list[tuple[str, Any]]:
     """Read a metric where MXNet would not. The user's own `get` may reset it, or need data."""
-    if type(metric).__module__ in (mx_metric.__name__, compiled.__name__):
+    if is_built_in(metric):
         return metric.get_name_value()
     try:
         return copy.copy(metric).get_name_value()
@@ -80,7 +85,7 @@ def read(metric: Any) -> list[tuple[str, Any]]:
         return []
 
 
-def update_metric(metric: Any, label: Any, pred: Any, loss: Any) -> None:
+def update_metric(metric: Metric, label: Any, pred: Any, loss: Any) -> None:
     if isinstance(metric, mx_metric.Loss):
         metric.update(0, loss)
     else:
@@ -88,7 +93,7 @@ def update_metric(metric: Any, label: Any, pred: Any, loss: Any) -> None:
         metric.update(labels, _picked(pred, metric, "output_names"))
 
 
-def _picked(shards: Any, metric: Any, option: str) -> Any:
+def _picked(shards: Any, metric: Metric, option: str) -> Any:
     """Where a shard holds several arrays, the ones that the metric's `option` points at."""
     names = getattr(metric, option, None)
     if names is None or not (isinstance(shards, list) and shards):
@@ -121,19 +126,20 @@ def _member(shard: Any, name: Any) -> Any:
 class Tracker:
     """One role's metrics, and beside them those that only the history shows."""
 
-    def __init__(self, role: str, metrics: list[Any], loss: Any, defaults: bool) -> None:
+    def __init__(self, role: str, metrics: list[Metric], loss: Block = None) -> None:
+        """`loss` is given if the metrics are its defaults."""
         self.role, self.metrics = role, metrics
-        self.loss = compiled.Loss(f"{role} loss")
-        self.unlogged = [self.loss]
+        self.loss = Loss(f"{role} loss")
+        self.history_only = [self.loss]
         # MXNet logs no accuracy for this loss, and scripts count on where the loss stands.
-        if defaults and type(loss) is mx.gluon.loss.SigmoidBinaryCrossEntropyLoss:
-            accuracy = compiled.BinaryAccuracy(f"{role} accuracy")
-            accuracy.threshold = 0.5 if loss._from_sigmoid else 0.0
+        if type(loss) is mx.gluon.loss.SigmoidBinaryCrossEntropyLoss:
+            accuracy = BinaryAccuracy(f"{role} accuracy")
+            accuracy.threshold = 0.5 if takes_probabilities(loss) else 0.0
             accuracy._soft_labels = True
-            self.unlogged.append(accuracy)
+            self.history_only.append(accuracy)
 
     def reset(self) -> None:
-        for metric in self.unlogged:
+        for metric in self.history_only:
             metric.reset()
 
     def update(self, label: Any, pred: Any, loss: Any) -> None:
@@ -144,10 +150,18 @@ class Tracker:
             parts = loss if isinstance(loss, (list, tuple)) else [loss]
             floats = [part for part in parts if isinstance(part, (int, float))]
             self.loss.update(None, [*arrays_in(parts), *([[x] for x in floats])])
-        for accuracy in self.unlogged[1:]:
+        for accuracy in self.history_only[1:]:
             labels, preds = list(arrays_in(label)), list(arrays_in(pred))
             if [x.size for x in labels] == [x.size for x in preds]:
                 accuracy.update(labels, preds)
+
+    def sharing_loss(self, fed: Iterable[Metric]) -> AbstractContextManager[None]:
+        """Sum each batch's loss once, for the history and for the first `Loss` among `fed`."""
+        logged = next((metric for metric in fed if type(metric) is Loss), None)
+        return nullcontext() if logged is None else SharedSum(self.loss, logged).in_use()
+
+    def merge(self, workers: Workers) -> None:
+        merge_metrics(workers, [*self.metrics, *self.history_only])
 
     def readings(self) -> dict[str, tuple[Any, Any]]:
         """Each name in the history, with its metric and its value now."""
@@ -155,7 +169,7 @@ class Tracker:
         for metric in self.metrics:
             for name, value in read(metric):
                 readings[self._unique(name, readings)] = metric, plain(value)
-        for metric in self.unlogged:
+        for metric in self.history_only:
             name, value = metric.get()
             if name not in readings or not has_data(*readings[name]):
                 readings[name] = metric, plain(value)
@@ -171,7 +185,7 @@ class Tracker:
         for metric in self.metrics:
             for name in [metric.name] if isinstance(metric.name, str) else metric.name:
                 names[self._unique(name, names)] = metric
-        for metric in self.unlogged:
+        for metric in self.history_only:
             names.setdefault(metric.name, metric)
         return names
 
@@ -184,8 +198,21 @@ class Tracker:
         return unique
 
 
-def tracker_for(estimator: Any, role: str) -> Tracker:
-    defaults = getattr(estimator, "_has_default_metrics", False)
-    if role == "training":
-        return Tracker(role, estimator.train_metrics, estimator.loss, defaults)
-    return Tracker(role, estimator.val_metrics, estimator.val_loss, defaults)
+def tracker_for(model: Model, role: str) -> Tracker:
+    is_training = role == "training"
+    loss = model.loss if is_training else model.val_loss
+    metrics = model.train_metrics if is_training else model.val_metrics
+    return Tracker(role, metrics, loss if getattr(model, "_has_default_metrics", False) else None)
+
+
+@contextmanager
+def counts_set_aside(metrics: list[Metric], role: str) -> Iterator[None]:
+    """Lend metrics to another role. They stay the same objects, which handlers may hold."""
+    with ExitStack() as stack:
+        for metric in metrics:
+            twin, own = copy.deepcopy(metric), vars(metric)
+            stack.callback(setattr, metric, "__dict__", own)
+            metric.__dict__ = vars(twin)
+            vars(twin).update({key: own[key] for key in own.keys() & {"_lent_by"}})
+        name_for_role(metrics, role)
+        yield

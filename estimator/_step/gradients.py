@@ -8,55 +8,71 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._distributed.workers import Crew
+from .._distributed.workers import Workers
 from .._mxnet import mx
-from .._mxnet.parameters import trainer_parameters
+from .._mxnet.arrays import zero
+from .._mxnet.parameters import arrays_of, is_fresh, set_fresh, trainer_parameters
 from .._mxnet.trainers import trainable
-from .shards import zero
+from .._mxnet.types import Array, Model, Parameter, Trainer
 
 nd = mx.nd
 
 
-def fresh(trainer: Any) -> list[Any]:
+def fresh(trainer: Trainer) -> list[Any]:
     """The parameters whose gradient the last batches have written."""
-    return [parameter for parameter in trainable(trainer) if parameter._data[0]._fresh_grad]
+    return [parameter for parameter in trainable(trainer) if is_fresh(arrays_of(parameter)[0])]
 
 
-def mark_used(parameters: list[Any]) -> None:
+def mark_used(parameters: list[Parameter]) -> None:
     for parameter in parameters:
-        for array in parameter._data:
-            array._fresh_grad = False
+        for array in arrays_of(parameter):
+            set_fresh(array, False)
 
 
-def even_out_stale(trainer: Any, crew: Crew) -> None:
+def even_out_stale(trainer: Trainer, workers: Workers) -> None:
     """A parameter that only some devices used is updated on all, or they would drift apart."""
     parameters = trainable(trainer)
-    used = crew.gather([int(any(x._fresh_grad for x in each._data)) for each in parameters])
+    used = workers.gather([int(any(map(is_fresh, arrays_of(each)))) for each in parameters])
     for parameter, by_worker in zip(parameters, zip(*used)):
-        for array, grad in zip(parameter._data, parameter.list_grad()):
-            if not array._fresh_grad and len(parameter._data) * crew.size > 1:
+        for array, grad in zip(arrays_of(parameter), parameter.list_grad()):
+            if not is_fresh(array) and len(arrays_of(parameter)) * workers.size > 1:
                 zero(grad)
-                array._fresh_grad = any(by_worker)
+                set_fresh(array, any(by_worker))
 
 
-def _dense(grad: Any) -> Any:
+def weigh_among_workers(trainer: Trainer, workers: Workers, size: int, mark_fresh: bool) -> float:
+    """What to divide the gradient of all workers by. `size` is this one's, or 0 if it is idle."""
+    if workers.size == 1:
+        return size
+    mine, everyone = workers.samples[workers.rank], sum(workers.samples)
+    for parameter in trainable(trainer) if size != mine or not size else ():
+        for array, grad in zip(arrays_of(parameter), parameter.list_grad()):
+            if size:
+                grad *= mine / size  # to the sum over samples, whatever shape the loss has
+            else:
+                zero(grad)
+                set_fresh(array, mark_fresh)
+    return everyone / workers.size if workers.averages else everyone
+
+
+def _dense(grad: Array) -> Any:
     return grad if grad.stype == "default" else grad.tostype("default")
 
 
-def _wide(grad: Any) -> Any:
+def _wide(grad: Array) -> Any:
     return grad.astype("float32") if grad.dtype == np.float16 else grad
 
 
-def _by_device(parameters: list[Any]) -> list[tuple[Any, ...]]:
+def _by_device(parameters: list[Parameter]) -> list[tuple[Any, ...]]:
     return list(zip(*([grad.as_nd_ndarray() for grad in p.list_grad()] for p in parameters)))
 
 
-def all_finite(parameters: list[Any]) -> bool:
+def all_finite(parameters: list[Parameter]) -> bool:
     """After the reduction every device holds the same gradients, so the first speaks for all."""
     return not parameters or bool(finite_flag(_by_device(parameters)[0]).asnumpy()[0])
 
 
-def finite_flag(arrays: Sequence[Any]) -> Any:
+def finite_flag(arrays: Sequence[Array]) -> Any:
     """An array that will hold 1 if every value is finite, and else 0."""
     flags: dict[Any, Any] = {}
     for array in (x.as_nd_ndarray() for x in arrays if np.dtype(x.dtype).kind == "f"):
@@ -77,7 +93,7 @@ class Clipping(NamedTuple):
     def given(self) -> dict[str, float]:
         return {name: limit for name, limit in zip(self._fields, self) if limit is not None}
 
-    def apply(self, parameters: list[Any], to_mean: float) -> None:
+    def apply(self, parameters: list[Parameter], to_mean: float) -> None:
         """The gradients are sums; `to_mean` is the factor that the optimizer will apply."""
         for grads in _by_device(parameters):
             if self.clip_value is not None:
@@ -106,22 +122,22 @@ def _limit_norm(grads: tuple[Any, ...], limit: float) -> None:
 class GradientSums:
     """Adds up the gradients of several batches, on each device, without changing `grad_req`."""
 
-    def __init__(self, estimator: Any) -> None:
-        self._estimator = estimator
+    def __init__(self, model: Model) -> None:
+        self._model = model
         self._sums: dict[Any, list[Any]] = {}
         self.batches, self._size = 0, 0.0
 
     def add(self, size: float, samples: int | None = None) -> None:
         """`samples` is given for a loss that is their mean, which must count as often."""
-        for parameter in trainable(self._estimator.trainer):
-            for index, (array, grad) in enumerate(zip(parameter._data, parameter.list_grad())):
-                if not array._fresh_grad:
+        for parameter in trainable(self._model.trainer):
+            for index, (array, grad) in enumerate(zip(arrays_of(parameter), parameter.list_grad())):
+                if not is_fresh(array):
                     continue
-                sums = self._sums.setdefault(parameter, [None] * len(parameter._data))
+                sums = self._sums.setdefault(parameter, [None] * len(arrays_of(parameter)))
                 grad = _wide(grad.as_nd_ndarray())
                 grad = grad * (samples / size) if samples else grad
                 sums[index] = grad.copy() if sums[index] is None else sums[index] + grad
-                array._fresh_grad = False
+                set_fresh(array, False)
             if parameter.grad_req == "add":
                 parameter.zero_grad()
         self.batches += 1
@@ -132,23 +148,23 @@ class GradientSums:
         for parameter, sums in self._sums.items():
             if parameter.grad_req == "null":  # frozen part-way through the group
                 continue
-            for array, grad, total in zip(parameter._data, parameter.list_grad(), sums):
+            for array, grad, total in zip(arrays_of(parameter), parameter.list_grad(), sums):
                 if total is None:
                     zero(grad)
                 else:
                     total.astype(grad.dtype, copy=False).copyto(grad.as_nd_ndarray())
-                array._fresh_grad = True
+                set_fresh(array, True)
         size, self._sums = self._size, {}
         self.batches = self._size = 0
         return size
 
     def state_dict(self) -> dict[str, Any]:
-        parameters = trainer_parameters(self._estimator).items()
+        parameters = trainer_parameters(self._model).items()
         sums = {name: self._sums[p] for name, p in parameters if p in self._sums}
         return {"batches": self.batches, "size": self._size, "sums": sums}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        parameters = trainer_parameters(self._estimator)
+        parameters = trainer_parameters(self._model)
         self.batches, self._size, self._sums = state["batches"], state["size"], {}
         for name, saved in state["sums"].items():
             grads = parameters[name].list_grad()

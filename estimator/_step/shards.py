@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from .._mxnet import NDArray, mx
+from .._mxnet import NDArray, mx, trainers
+from .._mxnet.arrays import length_along, sliced, zero
+from .._mxnet.parameters import arrays_of, is_fresh, set_fresh
+from .._mxnet.types import Array, Context, Trainer
 
 
 class Shards(list):
@@ -16,48 +19,7 @@ class Shards(list):
     idle: Sequence[Any] = ()  # the contexts that a very small batch did not reach
 
 
-class Fields(tuple):
-    """Several fields of one shard. `keys` are their positions or keys in the batch."""
-
-    keys: Sequence[Any] = ()
-
-
-def arrays_in(value: Any) -> Iterator[Any]:
-    """The arrays in a nest of lists, tuples and dicts."""
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            yield from arrays_in(item)
-    elif hasattr(value, "shape"):
-        yield value
-
-
-def map_arrays(function: Any, *nests: Any) -> Any:
-    """Apply `function` to the corresponding leaves of nests that have one structure."""
-    first = nests[0]
-    if isinstance(first, Mapping):
-        return {key: map_arrays(function, *(nest[key] for nest in nests)) for key in first}
-    if isinstance(first, (list, tuple)):
-        parts = [map_arrays(function, *items) for items in zip(*nests)]
-        return parts if isinstance(first, list) else tuple(parts)
-    return function(*nests)
-
-
-def length_along(array: Any, batch_axis: int) -> int:
-    shape = array.shape
-    return shape[batch_axis if -len(shape) <= batch_axis < len(shape) else 0] if shape else 1
-
-
-def sliced(array: Any, axis: int, begin: int, end: int) -> Any:
-    if axis == 0:
-        return array[begin:end]
-    if not isinstance(array, NDArray) or isinstance(array, mx.np.ndarray):
-        return array[(slice(None),) * axis + (slice(begin, end),)]
-    return array.slice_axis(axis=axis, begin=begin, end=end)
-
-
-def _as_ndarray(field: Any, context: Any) -> Any:
+def _as_ndarray(field: Any, context: Context) -> Any:
     if isinstance(field, NDArray):
         return field.as_np_ndarray() if type(field) is NDArray and mx.is_np_array() else field
     try:
@@ -72,7 +34,7 @@ def _as_ndarray(field: Any, context: Any) -> Any:
 class Splitter:
     """Splits every field of a batch where it splits the first input."""
 
-    def __init__(self, first: Any, contexts: Sequence[Any], batch_axis: int) -> None:
+    def __init__(self, first: Any, contexts: Sequence[Context], batch_axis: int) -> None:
         self._contexts, self._axis = contexts, batch_axis
         self.sizes: Sequence[int] = ()
         if len(contexts) > 1:
@@ -100,7 +62,7 @@ class Splitter:
             return [array.as_in_context(self._contexts[0])]
         return [part.as_in_context(each) for part, each in zip(self._parts(array), self._contexts)]
 
-    def _parts(self, array: Any) -> list[Any]:
+    def _parts(self, array: Array) -> list[Any]:
         shape, axis, samples = array.shape, self._axis, self._samples
         bounds = [0, *accumulate(self.sizes)]
         spans = list(zip(bounds, bounds[1:]))
@@ -122,14 +84,14 @@ class Splitter:
         )
 
 
-def weighted_by_size(losses: list[Any], sizes: Sequence[int]) -> list[Any]:
+def weighted_by_size(losses: list[Array], sizes: Sequence[int]) -> list[Any]:
     """A loss that has averaged over its samples must count for more on a larger shard."""
     if len(set(sizes)) < 2 or len({loss.shape for loss in losses}) > 1:
         return losses
     return [loss * (size * len(sizes) / sum(sizes)) for loss, size in zip(losses, sizes)]
 
 
-def step_size(losses: list[Any], data: Any, batch_axis: int) -> int:
+def step_size(losses: list[Array], data: Any, batch_axis: int) -> int:
     """What the summed gradient is divided by: the first axis of the loss of the whole batch."""
     shapes = [loss.shape or (1,) for loss in losses]
     leading = sum(shape[0] for shape in shapes)
@@ -146,24 +108,17 @@ def step_size(losses: list[Any], data: Any, batch_axis: int) -> int:
     return shapes[0][0] if split_further_in else leading
 
 
-def zero_idle_gradients(trainer: Any, data: Any) -> None:
+def zero_idle_gradients(trainer: Trainer, data: Any) -> None:
     """A device without samples adds nothing to the gradient, and still takes the update."""
     for context in getattr(data, "idle", ()):
-        for parameter in trainer._params:
-            if parameter.grad_req == "null" or parameter._data is None:
-                continue
+        for parameter in trainers.trainable(trainer):
             if parameter.grad_req == "write":
                 zero(parameter.grad(context))
-            used = any(array._fresh_grad for array in parameter._data)
-            parameter._check_and_get(parameter._data, context)._fresh_grad = used
+            arrays = arrays_of(parameter)
+            set_fresh(arrays[parameter.list_ctx().index(context)], any(map(is_fresh, arrays)))
 
 
-def zero(array: Any) -> None:
-    array = array.as_nd_ndarray()
-    mx.nd.zeros_like(array, out=array)
-
-
-def samples_averaged(losses: list[Any], data: Any, batch_axis: int) -> int | None:
+def samples_averaged(losses: list[Array], data: Any, batch_axis: int) -> int | None:
     """The number of samples, if the loss has no entry for each of them."""
     if data is None or not data.shape:
         return None

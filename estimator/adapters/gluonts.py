@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from .._extras import require
 from .._io.codec import can_encode
 from .._mxnet import mx, trainers
-from .._run.state import run_of
-from ..batch_processor import infer_shapes
+from .._run.hooks import Hooks, Traits
+from .._run.state import Run, run_of
+from .._step.step import infer_shapes
 from ..events import BatchBegin, BatchEnd, EpochBegin, EpochEnd, TrainBegin, TrainEnd
 
 if TYPE_CHECKING:
@@ -22,13 +23,14 @@ if TYPE_CHECKING:
 __all__ = ["CallbackHandler"]
 
 
-class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, TrainEnd):
+class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, TrainEnd, Hooks):
     """Call each `gluonts.mx.trainer.callback.Callback`'s ten hooks, as GluonTS's trainer does.
 
     A hook that returns False stops the run.
     """
 
-    _runs_user_code = _needs_every_step = True
+    _handler_traits = Traits(runs_user_code=True, runs_when_idle=True)
+    _initialised = False
 
     def __init__(self, callbacks: Any, priority: float = -900) -> None:
         kind = require("gluonts.mx.trainer.callback", "CallbackHandler").Callback
@@ -41,17 +43,14 @@ class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, Tr
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         run = run_of(estimator)
         trainers.update_on_devices(estimator.trainer, "GluonTS's callbacks, which set weights,")
-        self._folder = run.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gluonts-"))
+        self._folder = run.resources.enter_context(tempfile.TemporaryDirectory(prefix="gluonts-"))
         initial = os.path.join(self._folder, "state-init.params")
         self._best = {"params_path": initial, "epoch_no": -1, "score": math.inf}
         self._initialised = False
-        length = run.feed.length() or 1
+        length = run.source.length() or 1
         epochs = estimator.max_epoch or math.ceil((estimator.max_batch or 0) / length)
         self._call(estimator, "on_train_start", max_epochs=epochs + run.position.epoch)
-        run.at_every("batches_done", lambda: self._end_training_epoch(estimator))
-        run.at_every("evaluation_begins", lambda: self._validating(estimator, "epoch_start"))
-        run.at_every("evaluation_batch_done", lambda: self._validating(estimator, "batch_end"))
-        run.at_every("evaluation_done", lambda: self._validating(estimator, "epoch_end"))
+        self._has_begun(estimator, run)
 
     def epoch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self._going_on = True
@@ -111,19 +110,25 @@ class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, Tr
                 going_on = False
         return going_on
 
-    def _end_training_epoch(self, estimator: Estimator) -> None:
-        loss = run_of(estimator).tracker.loss.get()[1]
+    def _batches_done(self, estimator: Estimator, run: Run) -> None:
+        loss = run.tracker.loss.get()[1]
         self._going_on = self._call(estimator, "on_train_epoch_end", **_of_epoch(estimator, loss))
 
-    def _validating(self, estimator: Estimator, moment: str) -> None:
-        run, hook = run_of(estimator), f"on_validation_{moment}"
-        if run.evaluation_name != "validation" or not self._initialised:
-            return
-        if moment != "epoch_end":
-            self._call(estimator, hook, training_network=estimator.net)
-        elif self._going_on:
-            loss = (run.history.get("validation loss") or [math.nan])[-1]
-            self._going_on = self._call(estimator, hook, **_of_epoch(estimator, loss))
+    def _evaluation_begin(self, estimator: Estimator, run: Run) -> None:
+        if self._is_validating(run):
+            self._call(estimator, "on_validation_epoch_start", training_network=estimator.net)
+
+    def _evaluation_batch(self, estimator: Estimator, run: Run) -> None:
+        if self._is_validating(run):
+            self._call(estimator, "on_validation_batch_end", training_network=estimator.net)
+
+    def _evaluation_end(self, estimator: Estimator, run: Run) -> None:
+        if self._is_validating(run) and self._going_on:
+            arguments = _of_epoch(estimator, (run.history.get("validation loss") or [math.nan])[-1])
+            self._going_on = self._call(estimator, "on_validation_epoch_end", **arguments)
+
+    def _is_validating(self, run: Run) -> bool:
+        return self._initialised and bool(run.evaluation and run.evaluation.name == "validation")
 
 
 def _of_epoch(estimator: Estimator, loss: float) -> dict[str, Any]:

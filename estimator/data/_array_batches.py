@@ -9,6 +9,7 @@ import numpy as np
 
 from .._mxnet import NDArray, mx
 from .._mxnet.arrays import TYPE_FLAGS, from_numpy
+from .._mxnet.types import Data
 from .._mxnet.unmodified import untouched
 
 _data = mx.gluon.data
@@ -16,7 +17,7 @@ _is_plain_loader = untouched(_data.DataLoader, "__iter__", "_prefetch_iter")
 _is_plain_dataset = untouched(_data.ArrayDataset, "__getitem__")
 
 
-def can_gather(loader: Any) -> bool:
+def can_gather(loader: Data) -> bool:
     return (
         _is_plain_loader(loader)
         and _is_plain_dataset(loader._dataset)
@@ -28,7 +29,7 @@ def can_gather(loader: Any) -> bool:
     )
 
 
-def gathered(loader: Any, index_batches: Iterator[Any]) -> Iterator[Any]:
+def gathered(loader: Data, index_batches: Iterator[Any]) -> Iterator[Any]:
     for samples in index_batches:
         dataset = loader._dataset  # read anew, like its fields: a handler may have replaced them
         batch = _gather(dataset, samples) if _is_plain_dataset(dataset) else None

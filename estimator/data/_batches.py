@@ -1,8 +1,7 @@
-"""Sources of batches other than a `DataLoader`, and a sampler for several workers."""
+"""Data other than a `DataLoader`: anything that yields whole batches."""
 
 from __future__ import annotations
 
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -10,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import check_count
-from .._distributed.backends import engine_of
-from .._mxnet import mx
-from .._step.shards import sliced
-
-__all__ = ["Batches", "ShardedSampler"]
+from .._checks import check_count, warn
+from .._mxnet import generators, mx
+from .._mxnet.arrays import sliced
+from .._mxnet.types import Batch, Data
+from ._loader import LoaderSource, carried_over, carry_over, sharded_sampler
+from ._sampler import ShardedSampler
+from ._source import Source, State
 
 
 class Batches:
@@ -70,7 +70,7 @@ class Batches:
         raise ValueError("The source of Batches is empty. Give one that yields at least one batch.")
 
     def _position(self) -> dict[str, Any]:
-        carried = list(getattr(self._batch_sampler, "_prev", ()))
+        carried = carried_over(self.source)
         return {"starts": list(self._starts), "streamed": self._streamed, "carried": carried}
 
     def _seek(self, starts: list[Any], streamed: int, carried: list[int]) -> None:
@@ -86,26 +86,18 @@ class Batches:
             deque(islice(self._one_pass(), None if rolls_over else 1), maxlen=0)
         if in_stream:
             np.random.set_state(starts[-1][0])
-            self._carry(starts[-1][1])
+            carry_over(self.source, starts[-1][1])
             self._stream = self._one_pass()
             deque((self._next() for _ in range(streamed)), maxlen=0)
         else:
-            self._carry(carried)
-
-    @property
-    def _batch_sampler(self) -> Any:
-        return getattr(self.source, "_batch_sampler", None)
+            carry_over(self.source, carried)
 
     @property
     def _remembers(self) -> bool:
         return isinstance(self.source, mx.io.NDArrayIter)
 
-    def _carry(self, samples: list[int]) -> None:
-        if hasattr(self._batch_sampler, "_prev"):
-            self._batch_sampler._prev = list(samples)
-
     def _one_pass(self) -> Iterator[Any]:
-        start = np.random.get_state(), list(getattr(self._batch_sampler, "_prev", ()))
+        start = np.random.get_state(), carried_over(self.source)
         self._starts = [*self._starts * self._remembers, start]
         self._streamed = 0
         source = self.source() if self._call else self.source
@@ -139,44 +131,42 @@ class Batches:
             yield _unpadded(iterator, batch)
         self._part_read = False
         if reads_file and self._padding not in (None, padding):
-            warnings.warn(
+            warn(
                 "This DataIter starts each pass after the samples that padded the last, so "
                 "those are left out. Create it with round_batch=False.",
-                stacklevel=2,
             )
         self._padding = padding
 
 
-class ShardedSampler(mx.gluon.data.Sampler):
-    """Gives each worker of `trainer` its own part of `length` samples, with none twice or left out.
+class BatchesSource(Source):
+    def _sharded_sampler(self) -> ShardedSampler | None:
+        return sharded_sampler(self.data.source)
 
-    With `shuffle`, all workers draw one new order each epoch from `seed`. On one machine, the
-    part is the whole.
-    """
+    def _now(self) -> State:
+        return {**super()._now(), "batches": self.data._position()}
 
-    def __init__(self, length: int, trainer: Any, *, shuffle: bool = False, seed: int = 0) -> None:
-        if not isinstance(trainer, mx.gluon.Trainer):
-            raise ValueError(f"trainer is {trainer!r}. Pass the Trainer that the estimator has.")
-        engine = engine_of(trainer)
-        self._rank, self._workers = (engine.rank, engine.size) if engine else (0, 1)
-        self._length = check_count("length", length, least=0)
-        self._shuffle, self._seed, self._epoch = shuffle, check_count("seed", seed, least=0), 0
+    def _restore(self, state: State, mid_epoch: bool) -> None:
+        if "batches" in state:
+            now = generators.host_state()
+            self.data._seek(**state["batches"])
+            generators.set_host_state(now)
+        super()._restore(state, mid_epoch)
 
-    def __iter__(self) -> Iterator[int]:
-        order = np.arange(self._length)
-        if self._shuffle:
-            np.random.RandomState([self._seed, self._epoch]).shuffle(order)
-        self._epoch += 1
-        return iter(order[self._rank :: self._workers].tolist())
 
-    def __len__(self) -> int:
-        return len(range(self._rank, self._length, self._workers))
+def source_of(data: Data, fast: bool = False) -> Source:
+    """`fast` allows the shortcuts."""
+    if isinstance(data, mx.gluon.data.DataLoader):
+        return LoaderSource(data, fast)
+    return BatchesSource(data) if isinstance(data, Batches) else Source(data)
 
-    def state_dict(self) -> dict[str, int]:
-        return {"epoch": self._epoch}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._epoch = state["epoch"]
+def check_data(data: Any, name: str) -> None:
+    if not isinstance(data, (mx.gluon.data.DataLoader, Batches)):
+        raise ValueError(
+            f"Estimator only support input as Gluon DataLoader, but {name} is a "
+            f"{type(data).__name__}. Wrap a DataIter, a list of batches or a generator function "
+            "in estimator.Batches(...), or put arrays in a gluon.data.DataLoader."
+        )
 
 
 def _yields_batches(source: Any) -> bool:
@@ -185,7 +175,7 @@ def _yields_batches(source: Any) -> bool:
     return hasattr(source, "__iter__") or hasattr(source, "__getitem__")
 
 
-def _unpadded(iterator: Any, batch: Any) -> list[Any]:
+def _unpadded(iterator: Any, batch: Batch) -> list[Any]:
     """A `DataBatch` as [data, label], each an array or a list of them."""
     # With "roll_over", `pad` counts real samples that were carried over from the last epoch.
     pad = 0 if getattr(iterator, "last_batch_handle", None) == "roll_over" else batch.pad or 0

@@ -4,33 +4,32 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._run.state import run_of
+from .._run.hooks import Hooks, Traits
+from .._run.state import Run, run_of
+from .._step.step import update_mark
 from ..events import BatchEnd, TrainBegin
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class AfterUpdate(TrainBegin, BatchEnd):
+class AfterUpdate(TrainBegin, BatchEnd, Hooks):
     """With accumulation, most batches bring no update, and an epoch's last one follows them."""
 
-    _needs_every_step = True
-    _updates_seen = 0
+    _handler_traits = Traits(runs_when_idle=True)
+    _update_seen = (0, 0)
 
-    def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        run = run_of(estimator)
-
-        def count() -> None:
-            self._updates_seen = estimator.trainer.optimizer.num_update
-
-        run.at("started", count)
-        run.at_every("batches_done", lambda: self.batch_end(estimator))
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        self._update_seen = update_mark(estimator.trainer, run)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        updates = estimator.trainer.optimizer.num_update
-        if updates != self._updates_seen:
-            self._updates_seen = updates
-            self._after_update(estimator)
+        run = run_of(estimator)
+        seen, self._update_seen = self._update_seen, update_mark(estimator.trainer, run)
+        if seen != self._update_seen:
+            self._after_update(estimator, run)
 
-    def _after_update(self, estimator: Estimator) -> None:
+    def _batches_done(self, estimator: Estimator, run: Run) -> None:
+        self.batch_end(estimator)
+
+    def _after_update(self, estimator: Estimator, run: Run) -> None:
         raise NotImplementedError

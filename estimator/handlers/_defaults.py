@@ -1,23 +1,27 @@
-"""Adds the handlers that a run needs to those that it is given, and puts all in order."""
+"""Adds the default handlers that the user did not pass, and puts all in order of priority."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .._checks import check_handlers, check_metric_references
-from .._distributed.backends import engine_of
-from .._mxnet import is_a
-from ..data._loader import Feed
+from .._checks import check_metric_references
+from .._distributed.backends import backend_of
+from .._mxnet.types import Data, Handler, Metric, Trainer
+from .._run.dispatch import check_handlers, is_a, traits_of
+from ..data._batches import source_of
 from .gradient_update import GradientUpdateHandler
 from .logging import LoggingHandler
 from .metric import MetricHandler
 from .stopping import StoppingHandler
 from .validation import ValidationHandler
 
+if TYPE_CHECKING:
+    from ..estimator import Estimator
 
-def for_fit(estimator: Any, val_data: Any, event_handlers: Any) -> list[Any]:
+
+def for_fit(estimator: Estimator, val_data: Data, event_handlers: Any) -> list[Any]:
     given, metrics = check_handlers(event_handlers), estimator.train_metrics
-    defaults: list[Any] = [StoppingHandler()]  # it takes its limits from the estimator
+    defaults: list[Handler] = [StoppingHandler()]  # it takes its limits from the estimator
     if _lacks(given, GradientUpdateHandler):
         defaults.append(GradientUpdateHandler())
     if _lacks(given, MetricHandler):
@@ -29,26 +33,28 @@ def for_fit(estimator: Any, val_data: Any, event_handlers: Any) -> list[Any]:
     return _in_order(given, defaults, [*metrics, *estimator.val_metrics])
 
 
-def for_evaluate(estimator: Any, event_handlers: Any) -> list[Any]:
+def for_evaluate(estimator: Estimator, event_handlers: Any) -> list[Any]:
     given, metrics = check_handlers(event_handlers), estimator.val_metrics
     kinds = [kind for kind in (MetricHandler, LoggingHandler) if _lacks(given, kind)]
     return _in_order(given, [kind(metrics=metrics) for kind in kinds], metrics)
 
 
-def _lacks(handlers: list[Any], kind: type) -> bool:
-    return not any(is_a(each, kind) and getattr(each, "_is_main", True) for each in handlers)
+def _lacks(handlers: list[Handler], kind: type) -> bool:
+    return not any(is_a(each, kind) and traits_of(each).replaces_default for each in handlers)
 
 
-def _is_not_empty(data: Any, trainer: Any) -> bool:
+def _is_not_empty(data: Any, trainer: Trainer) -> bool:
     if data is None or data is False:
         return False
-    if hasattr(data, "shape") or Feed(data, fast=False).length() != 0:
+    if hasattr(data, "shape") or source_of(data).length() != 0:
         return True
-    engine = engine_of(trainer)
-    return engine is not None and engine.size > 1  # the other workers' shards may have samples
+    backend = backend_of(trainer)
+    return backend is not None and backend.size > 1  # the other workers' shards may have samples
 
 
-def _in_order(given: list[Any], defaults: list[Any], known_metrics: list[Any]) -> list[Any]:
+def _in_order(
+    given: list[Handler], defaults: list[Handler], known_metrics: list[Metric]
+) -> list[Any]:
     if defaults:
         for handler in given:
             check_metric_references(handler, known_metrics)

@@ -1,30 +1,41 @@
-"""What the handlers that watch a metric share."""
+"""What the handlers that monitor a metric share."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._run.hooks import Hooks
 from .._run.monitor import Monitor
+from .._run.state import Run, run_of
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
 
 
-class Watching:
+class Monitoring(Hooks):
     """Keeps MXNet's `monitor` and `monitor_op` attributes, which scripts read and set."""
 
     monitor: Any
     monitor_op: Any
     _value_monitor: Monitor
+    _is_monitoring = False
 
     def _take_monitor(self, monitor: Any, mode: str) -> None:
         self.monitor, self._monitor_mode = monitor, mode
         self._value_monitor = Monitor(monitor, mode)
         self.monitor_op = self._taken_op = np.less if self._value_monitor.minimises else np.greater
 
-    def _bind_monitor(self, estimator: Any) -> None:
+    def _bind_monitor(self, estimator: Estimator) -> None:
         if self.monitor_op is not self._taken_op:
             self._take_monitor(self.monitor, "min" if self.monitor_op is np.less else "max")
         elif self.monitor is not self._value_monitor.target:
             self._take_monitor(self.monitor, self._monitor_mode)
-        self._value_monitor.bind(estimator)
+        self._value_monitor.bind(estimator, run_of(estimator))
+        self._is_monitoring = True
         self.monitor_op = self._taken_op = np.less if self._value_monitor.minimises else np.greater
+
+    def _run_finishing(self, estimator: Estimator, run: Run) -> None:
+        if self._is_monitoring:
+            self._value_monitor.warn_if_never_measured(run)

@@ -8,24 +8,26 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-from .._checkpoints import resume as loading
 from .._checkpoints import retention
-from .._checkpoints import run_state as progress
-from .._checkpoints.writer import Audience, Writer, writer_for
+from .._checkpoints.resume import find_for_resume, position_by_name, resume
+from .._checkpoints.retention import Score
+from .._checkpoints.writer import SaveContext, Writer, writer_for
 from .._checks import check_count, check_period, check_positive
-from .._distributed.backends import store_kind
 from .._io import atomic
-from .._mxnet import is_a, is_ours
-from .._mxnet.trainers import update_on_devices
-from .._run.state import Ending, Position, run_of
+from .._mxnet.blocks import traced_graph
+from .._mxnet.trainers import store_kind, update_on_devices
+from .._run.dispatch import is_a, is_ours
+from .._run.hooks import Traits
+from .._run.position import Limits, Position
+from .._run.state import Run, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
-from ._monitoring import Watching
+from ._monitoring import Monitoring
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
+class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
     """Save the weights, the optimizer and the state of the run, and resume from them exactly.
 
     Args:
@@ -48,7 +50,12 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
         saved_checkpoints: The names of the newest checkpoints, oldest first.
     """
 
-    _needs_every_step = True
+    # On the class, because subclasses need not call __init__.
+    epoch_period: int | None = None
+    batch_period: int | None = None
+    resume_from_checkpoint = False
+    __minute_period: float | None = None
+    __has_begun = False
 
     def __init__(
         self,
@@ -84,7 +91,7 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
         self.__retention = retention.Retention()
         self.__start, self.__lag = Position(), 0
         self.__event: type = BatchEnd
-        self.__score: dict[str, Any] | None = None
+        self.__score: Score | None = None
         if self.__monitors:
             self._take_monitor(monitor, mode)
             self.best = self._value_monitor.worst
@@ -112,19 +119,33 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
             self.__retention = retention.Retention(self.keep_best or 0, self._value_monitor)
         if "dist" in store_kind(estimator.trainer):
             update_on_devices(estimator.trainer, "CheckpointHandler")
-        writer = self.__writer(estimator)
-        progress.note_parameters(estimator)
+        self.__writer(estimator)  # which takes the folder's lock
         if self.resume_from_checkpoint:
             self._resume_from_checkpoint(estimator)
-        run.unscheduled_saves |= bool(self.__minute_period)
-        run.at("started", lambda: self.__count_from(run.position))
-        run.at("paused", lambda: self.__save_pause(estimator))
-        run.at("finishing", writer.wait)
+        run.seeds.after_every_batch |= bool(self.__minute_period)
+        self.__has_begun = True
+        self._has_begun(estimator, run)
+
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        self.__start = dataclasses.replace(run.position)
+
+    def _run_finishing(self, estimator: Estimator, run: Run) -> None:
+        super()._run_finishing(estimator, run)
+        if self.__has_begun:
+            if run.paused:
+                self.__save_pause(estimator, run)
+            self.__writer(estimator).wait()
+
+    @property
+    def _handler_traits(self) -> Traits:
+        periods = self.epoch_period, self.batch_period, self.__minute_period
+        schedule = (*periods, bool(self.resume_from_checkpoint))
+        return Traits(runs_when_idle=True, role="checkpoints", schedule=schedule)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self.__event = BatchEnd
         self.__writer(estimator).report()
-        if self.current_batch == 0 and self.__writer(estimator).crew.first:
+        if self.current_batch == 0 and self.__writer(estimator).workers.is_first:
             self._save_symbol(estimator)
         if _is_due(self.__start.batch + self.current_batch, self.batch_period):
             self._save_checkpoint(estimator)
@@ -153,17 +174,18 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
         self.__save(estimator, scored=True)
 
     def __save(self, estimator: Estimator, scored: bool) -> None:
-        if not run_of(estimator).may_save():
+        run = run_of(estimator)
+        if not run.handlers.may_save(run):
             return
         epoch = self.__start.epoch + self.current_epoch
         batch = self.__start.batch + self.current_batch
         lag = self.__lag if self.__event is EpochEnd else 0
         name = f"{self.model_prefix}-epoch{epoch}batch{max(batch - lag, 0)}"
-        value = self._value_monitor.fresh_value() if self.__monitors and scored else None
+        value = self._value_monitor.fresh_value(run) if self.__monitors and scored else None
         self.__score = None if value is None else retention.score(self._value_monitor, value)
         improved = self.save_best and value is not None and self.monitor_op(value, self.best)
         if improved:  # first, so that a resume from the numbered one never lacks it
-            with run_of(estimator).evaluated_weights():
+            with run.handlers.evaluated_weights():
                 self._save_params_and_trainer(estimator, f"{self.model_prefix}-best")
         self._save_params_and_trainer(estimator, name)
         lines = [
@@ -186,9 +208,9 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
 
     def _save_symbol(self, estimator: Estimator) -> None:
         path = os.path.join(self.model_dir, f"{self.model_prefix}-symbol.json")
-        if graph := getattr(estimator.net, "_cached_graph", None):
+        if (graph := traced_graph(estimator.net)) is not None:
             with atomic.replacing(path) as staged:
-                staged.write_text(graph[1].tojson())
+                staged.write_text(graph.tojson())
         else:
             estimator.logger.info(
                 "Model architecture(symbol file) is not saved, please use HybridBlock to construct "
@@ -206,18 +228,18 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
                 return []
             return self.__retention.add(self.saved_checkpoints, name, score, self.max_checkpoints)
 
-        writer.save(estimator, name, score, self.__audience(estimator), expired)
+        writer.save(estimator, run_of(estimator), name, score, self.__context(estimator), expired)
         self.__last_save = time.monotonic()
 
     def _resume_from_checkpoint(self, estimator: Estimator) -> None:
         run, store = run_of(estimator), self.__writer(estimator).store
-        limit, unit = ("max_epoch", "epochs") if estimator.max_epoch else ("max_batch", "batches")
-        total = getattr(estimator, limit)
+        limits = Limits(estimator.max_epoch or None, estimator.max_batch or None)
+        unit = "epochs" if limits.epochs else "batches"
         self.trained_epoch = self.trained_batch = -1
         # With resume on, MXNet numbers the batches in an epoch's checkpoint from 0.
         self.__lag = int(unit == "epochs" and not self.batch_period)
-        found = loading.find_for_resume(estimator, store)
-        if run.crew.first:
+        found = find_for_resume(estimator, run, store)
+        if run.workers.is_first:
             self.saved_checkpoints[:] = self.__retention.take_stock(store, found)
             if self.save_best:
                 self.best = retention.best_so_far(store, self._value_monitor)
@@ -225,57 +247,54 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Watching):
             return
         if found is None:
             message = "CheckpointHandler: No checkpoint found, training from scratch for %d %s"
-            estimator.logger.info(message, total, unit)
+            estimator.logger.info(message, getattr(limits, unit), unit)
             return
         epoch, batch = self.trained_epoch, self.trained_batch = found.numbers
-        loading.resume(estimator, found, self.epoch_period, self.batch_period)
+        periods = self.epoch_period, self.batch_period
+        length = run.source.length() if run.active else None
+        resume(estimator, run, found, position_by_name(found, length, limits, *periods))
         self.__lag = int(self.__lag and run.position.batch == batch + 1)
-        left = max(total - (run.position.epoch if unit == "epochs" else run.position.batch), 0)
-        setattr(estimator, limit, left)
-        if not left:
-            run.request_stop(f"reached the limit of {total} {unit}", Ending.LIMIT)
+        left = getattr(limits.left(run.position), unit)
+        setattr(estimator, "max_epoch" if limits.epochs else "max_batch", left)  # as MXNet does
+        run.request_stop(limits.reached(run.position))
         estimator.logger.warning(
             f"CheckpointHandler: Checkpoint resumed from epoch {epoch} batch {batch}, "
             f"continue to train for {0 if run.stop else left} {unit} "
         )
 
     def __writer(self, estimator: Estimator) -> Writer:
-        return writer_for(run_of(estimator), self.model_dir, self.model_prefix)
+        return writer_for(estimator, run_of(estimator), self.model_dir, self.model_prefix)
 
-    def __audience(self, estimator: Estimator) -> Audience:
-        handlers = run_of(estimator).handlers
+    def __context(self, estimator: Estimator) -> SaveContext:
+        handlers = list(run_of(estimator).handlers)
         turn = next((i for i, each in enumerate(handlers) if each is self), len(handlers))
         later = [each for each in handlers[turn + 1 :] if is_a(each, self.__event)]
         background = all(map(is_ours, handlers)) if self.__background is None else self.__background
-        return Audience(later, not all(map(is_ours, [self, *later])), background)
-
-    def __count_from(self, position: Position) -> None:
-        self.__start = dataclasses.replace(position)
-
-    def _duty(self) -> tuple[str, list[Any]]:
-        periods = [self.epoch_period, self.batch_period, self.__minute_period]
-        return "checkpoints", [*periods, bool(self.resume_from_checkpoint)]
+        return SaveContext(later, not all(map(is_ours, [self, *later])), background)
 
     def __time_is_up(self, estimator: Estimator) -> bool:
-        crew, minutes = self.__writer(estimator).crew, (time.monotonic() - self.__last_save) / 60
+        workers, minutes = (
+            self.__writer(estimator).workers,
+            (time.monotonic() - self.__last_save) / 60,
+        )
         due = minutes >= (self.__minute_period or math.inf)
-        return crew.is_turn_to_talk(run_of(estimator)) and crew.broadcast(due)
+        return workers.agrees_after(run_of(estimator).position.batch) and workers.broadcast(due)
 
-    def __save_pause(self, estimator: Estimator) -> None:
-        run, writer = run_of(estimator), self.__writer(estimator)
+    def __save_pause(self, estimator: Estimator, run: Run) -> None:
+        writer = self.__writer(estimator)
         position, self.__score = run.position, None
         here = (position.epoch, position.batch)
-        if (
-            here in (writer.saved_at, (self.__start.epoch, self.__start.batch))
-            or not run.may_save()
-        ):
+        if here in (
+            writer.saved_at,
+            (self.__start.epoch, self.__start.batch),
+        ) or not run.handlers.may_save(run):
             return
         if position.batch_in_epoch:
             name = f"epoch{position.epoch}batch{position.batch - 1}"
         else:
             name = f"epoch{position.epoch - 1}batch{max(position.batch - self.__lag, 0)}"
         self._save_params_and_trainer(estimator, f"{self.model_prefix}-{name}")
-        run.reach("event_done")
+        run.saves.complete()
 
 
 def _is_due(done: int, period: int | None) -> bool:

@@ -9,16 +9,18 @@ import numpy as np
 from .._checkpoints.store import PARAMS, Store
 from .._io import params_file
 from .._mxnet.parameters import structural_names
-from .._run.best_weights import put_weights
-from .._run.state import Ending, run_of
+from .._mxnet.trainers import put_weights
+from .._run.hooks import Hooks
+from .._run.state import Run, run_of
 from ..events import TrainEnd
 from .checkpoint import CheckpointHandler
+from .weight_averaging import WeightAveragingHandler
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class CheckpointAveragingHandler(TrainEnd):
+class CheckpointAveragingHandler(TrainEnd, Hooks):
     """Leave in the net the mean of the checkpoints that `CheckpointHandler(keep_best=k)` kept.
 
     `weighting` is "equal", or "softmax" of the monitored values, which favours the better ones.
@@ -35,10 +37,10 @@ class CheckpointAveragingHandler(TrainEnd):
             raise ValueError(f"weighting is {weighting!r}, but must be 'equal' or 'softmax'.")
         self.checkpoints, self.weighting, self.priority = checkpoints, weighting, priority
 
-    def _join_run(self, estimator: Estimator) -> None:
-        if self.checkpoints not in run_of(estimator).handlers:
+    def _run_setup(self, estimator: Estimator, run: Run) -> None:
+        if self.checkpoints not in run.handlers:
             raise ValueError("Pass the CheckpointHandler to fit too, or it will save nothing.")
-        if run_of(estimator).weight_views:
+        if any(isinstance(each, WeightAveragingHandler) for each in run.handlers):
             raise ValueError(
                 "Checkpoints are ranked by the running average here, but hold the trained weights. "
                 "Use WeightAveragingHandler or CheckpointAveragingHandler, and not both."
@@ -46,10 +48,10 @@ class CheckpointAveragingHandler(TrainEnd):
 
     def train_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         run = run_of(estimator)
-        if run.ends_as(Ending.PAUSE):
+        if run.paused:
             return
-        crew = run.crew.sharing("checkpoints")
-        means = crew.broadcast(self._means(estimator) if crew.first else None)
+        workers = run.workers.with_role("checkpoints")
+        means = workers.broadcast(self._means(estimator) if workers.is_first else None)
         parameters = structural_names(estimator.net)
         weights = {parameters[name]: [params_file.as_mxnet(x)] for name, x in means.items()}
         put_weights(estimator.trainer, weights)

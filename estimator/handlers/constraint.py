@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._mxnet import NDArray, mx, trainers
-from .._mxnet.parameters import assign, matching
+from .._mxnet.arrays import assign
+from .._mxnet.parameters import arrays_of, matching
+from .._run.state import Run
 from ._after_update import AfterUpdate
 
 if TYPE_CHECKING:
@@ -28,14 +30,14 @@ class ConstraintHandler(AfterUpdate):
             raise ValueError(f"constraint is {constraint!r}. Pass MaxNorm(3), say, or a function.")
         self.constraint, self.pattern, self.priority = constraint, pattern, priority
 
-    def _join_run(self, estimator: Estimator) -> None:
+    def _run_setup(self, estimator: Estimator, run: Run) -> None:
         trainers.update_on_devices(estimator.trainer, "ConstraintHandler")
         self._parameters = matching(estimator.net, self.pattern)
 
-    def _after_update(self, estimator: Estimator) -> None:
+    def _after_update(self, estimator: Estimator, run: Run) -> None:
         for name, parameter in self._parameters.items():
             masters = trainers.master_copies(estimator.trainer, parameter)
-            for index, array in enumerate(parameter._data or ()):
+            for index, array in enumerate(arrays_of(parameter)):
                 exact = masters[index] if masters else array.as_nd_ndarray()
                 result = self.constraint(exact)
                 if getattr(result, "shape", None) != exact.shape:

@@ -5,15 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._run.best_weights import BestWeights
-from .._run.state import Ending, run_of
+from .._run.hooks import Traits
+from .._run.position import Stop
+from .._run.state import Run, run_of
 from ..events import EpochEnd, TrainBegin, TrainEnd
-from ._monitoring import Watching
+from ._monitoring import Monitoring
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
+class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Monitoring):
     """Stop once `patience` measurements in a row have not beaten the best by `min_delta`.
 
     `monitor` is a metric or its name, and `mode` is "min", "max" or "auto". A `baseline` is the
@@ -21,6 +23,7 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
     in memory.
     """
 
+    _handler_traits = Traits(stop_is_final=True)
     __restore_best = False
     best: float
     current_epoch: int
@@ -51,16 +54,25 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
         if self._value_monitor.minimises != minimised:
             self.min_delta = -self.min_delta
         self.__reset()
-        run = run_of(estimator)
-        run.at("started", lambda: setattr(self, "current_epoch", run.position.epoch))
+        self._has_begun(estimator, run_of(estimator))
+
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        self.current_epoch = run.position.epoch
+
+    def _evaluation_end(self, estimator: Estimator, run: Run) -> None:
         if self.__restore_best:
-            self.__best_weights.follow(estimator)
-            run.at("finishing", lambda: self.__restore(estimator))
+            self.__best_weights.offer_latest(estimator, run)
+
+    def _run_finishing(self, estimator: Estimator, run: Run) -> None:
+        super()._run_finishing(estimator, run)
+        if self.__restore_best and not run.paused:
+            self.__best_weights.restore(estimator)
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> bool:
-        value = self._value_monitor.fresh_value()
+        run = run_of(estimator)
+        value = self._value_monitor.fresh_value(run)
         if value is not None and self.__restore_best:
-            self.__best_weights.offer(estimator, value)
+            self.__best_weights.offer(estimator, run, value)
         if value is not None and self.monitor_op(value - self.min_delta, self.best):
             self.best, self.wait = value, 0
         elif value is not None:
@@ -68,7 +80,7 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
             if self.wait >= self.patience:
                 self.stopped_epoch, self.stop_training = self.current_epoch, True
                 reason = f"{self._value_monitor.name} stopped improving"
-                run_of(estimator).propose_stop(self, reason, Ending.FINAL)
+                run.handlers.propose_stop(run, self, Stop(reason))
         self.current_epoch += 1
         return self.stop_training
 
@@ -104,7 +116,3 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Watching):
         self.stop_training = False
         self.best = self._value_monitor.worst if self.baseline is None else self.baseline
         self.__best_weights = BestWeights(self._value_monitor)
-
-    def __restore(self, estimator: Estimator) -> None:
-        if not run_of(estimator).ends_as(Ending.PAUSE):
-            self.__best_weights.restore(estimator)

@@ -4,48 +4,65 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._checks import accepted_by, check_count
-from .._run.state import Ending, run_of
+from .._mxnet.arrays import plain
+from .._run.hooks import Hooks, Traits
+from .._run.position import Ending, Stop
+from .._run.state import Run, run_of
 from ..events import EVENTS, EventHandler
-from ..history import plain
+from ..history import History
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class FunctionHandler(EventHandler):
+class FunctionHandler(EventHandler, Hooks):
     """What `on` makes. Calling it calls the function."""
-
-    _runs_user_code = True
 
     def __init__(
         self, function: Callable[..., Any], event: str, every: int, name: str, priority: float
     ) -> None:
         self.function, self.event, self.every = function, event, every
         self.name, self.priority = name, priority
-        self._recorded_prefixes = [name]
+        self._recorded_as = name
         self._calls = 0
+        self._counted_for: History | None = None  # the run whose calls those are
         parameters = inspect.signature(function).parameters.values()
         first = next((p for p in parameters if p.kind is not p.VAR_KEYWORD), None)
         self._takes_estimator = first is not None and first.name not in _BATCH_ARGUMENTS
-        self._needs_every_step = not accepted_by(function, dict.fromkeys(_BATCH_ARGUMENTS))
+        needs_batch = accepted_by(function, dict.fromkeys(_BATCH_ARGUMENTS))
+        self._handler_traits = Traits(runs_user_code=True, runs_when_idle=not needs_batch)
 
-    def _join_run(self, estimator: Estimator) -> None:
-        handlers = run_of(estimator).handlers
+    def _run_setup(self, estimator: Estimator, run: Run) -> None:
+        handlers = list(run.handlers)
         earlier = handlers[: handlers.index(self)]
         count = sum(isinstance(x, FunctionHandler) and x.name == self.name for x in earlier)
-        self._recorded_prefixes = [f"{self.name} ({count + 1})" if count else self.name]
+        self._recorded_as = f"{self.name} ({count + 1})" if count else self.name
+
+    def _recorded_names(self, estimator: Estimator) -> dict[str, None]:
+        return {f"{self._recorded_as}.": None}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle finds neither these classes nor a decorated function by name."""
+        home = sys.modules.get(getattr(self.function, "__module__", ""))
+        if getattr(home, name := getattr(self.function, "__name__", ""), None) is self:
+            return pkgutil.resolve_name, (f"{self.function.__module__}:{name}",)
+        return _handler, (self.function, self.event, self.every, self.name, self.priority)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
     def _handle(self, estimator: Estimator, *args: Any, **kwargs: Any) -> bool:
         run = run_of(estimator)
+        if run.active and self._counted_for is not run.history:
+            self._calls, self._counted_for = 0, run.history
         self._calls += 1
-        if run.evaluating or not run.active:
+        if run.evaluation or not run.active:
             count = self._calls
         elif self.event.startswith("epoch"):
             count = run.epoch + 1
@@ -57,10 +74,11 @@ class FunctionHandler(EventHandler):
             given = [estimator] if self._takes_estimator else []
             result = plain(self.function(*given, **accepted_by(self.function, kwargs)))
             if result is None or isinstance(result, bool):
-                if result and self.event == "epoch_end" and not run.evaluating:
-                    run.propose_stop(self, f"{self.name} ended the run", Ending.LIMIT)
+                if result and self.event == "epoch_end" and not run.evaluation:
+                    stop = Stop(f"{self.name} ended the run", Ending.LIMIT)
+                    run.handlers.propose_stop(run, self, stop)
                 return bool(result)
-            values = dict(_flattened(self._recorded_prefixes[0], result))
+            values = dict(_flattened(self._recorded_as, result))
         except Exception as error:
             _add_note(error, f"(raised by the handler {self.name!r} at {self.event})")
             raise
@@ -80,6 +98,10 @@ _CLASSES = {
 }
 
 
+def _handler(function: Callable[..., Any], event: str, *settings: Any) -> FunctionHandler:
+    return _CLASSES[event](function, event, *settings)
+
+
 def on(
     event: str, every: int = 1, *, name: str | None = None, priority: float = -500
 ) -> Callable[[Callable[..., Any]], FunctionHandler]:
@@ -97,7 +119,7 @@ def on(
 
     def decorate(function: Callable[..., Any]) -> FunctionHandler:
         own_name = getattr(function, "__name__", type(function).__name__).strip("<>")
-        return _CLASSES[event](function, event, every, name or own_name, priority)
+        return _handler(function, event, every, name or own_name, priority)
 
     return decorate
 

@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import TYPE_CHECKING, Any
 
-from .._checks import check_count, check_positive
+from .._checks import check_count, check_positive, warn
 from .._mxnet import trainers
-from .._mxnet import unmodified as _fast
-from .._run.state import run_of
-from .._step import gradients
-from .._step.fast.optimizer import step
-from .._step.shards import arrays_in, samples_averaged, step_size
-from ..batch_processor import first_input
+from .._mxnet.arrays import arrays_in
+from .._mxnet.types import Trainer
+from .._run.hooks import Hooks, Traits
+from .._run.state import Run, run_of
+from .._step.fields import batch_step_size, first_input
+from .._step.gradients import Clipping, GradientSums, weigh_among_workers
+from .._step.shards import samples_averaged
+from .._step.step import Update
 from ..events import BatchEnd
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-def batch_step_size(estimator: Any, batch: Any, loss: Any) -> int:
-    losses = loss if isinstance(loss, (list, tuple)) else [loss]
-    axis = getattr(estimator, "batch_axis", 0)
-    return step_size(list(losses), first_input(estimator, batch) if axis else None, axis)
-
-
-class GradientUpdateHandler(BatchEnd):
+class GradientUpdateHandler(BatchEnd, Hooks):
     """Update the weights after each batch.
 
     Args:
@@ -44,11 +39,8 @@ class GradientUpdateHandler(BatchEnd):
 
     # On the class, because subclasses need not call __init__.
     __accumulate = 1
-    __clipping = gradients.Clipping()
-    __skip_nonfinite = False
-    __ignore_stale_grad = False
-    __sums: gradients.GradientSums | None = None
-    _needs_every_step = True
+    __update = Update(Clipping())
+    __sums: GradientSums | None = None
     skipped_steps = 0
 
     def __init__(
@@ -64,23 +56,23 @@ class GradientUpdateHandler(BatchEnd):
     ) -> None:
         self.priority = priority
         self.__accumulate = check_count("accumulate", accumulate)
-        self.__clipping = gradients.Clipping(clip_value, clip_norm, clip_global_norm)
-        for name, limit in self.__clipping.given().items():
+        clipping = Clipping(clip_value, clip_norm, clip_global_norm)
+        for name, limit in clipping.given().items():
             check_positive(name, limit)
-        self.__skip_nonfinite = skip_nonfinite
-        self.__ignore_stale_grad = ignore_stale_grad
+        self.__update = Update(clipping, skip_nonfinite, ignore_stale_grad)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        crew, loss = run_of(estimator).crew, kwargs["loss"]
-        idle = loss is None and crew.size > 1
+        workers, loss = run_of(estimator).workers, kwargs["loss"]
+        idle = loss is None and workers.size > 1
         own = 0 if idle else batch_step_size(estimator, kwargs.get("batch"), loss)
-        size = crew.step_size(estimator.trainer, own, mark_fresh=not self.__ignore_stale_grad)
+        mark_fresh = not self.__update.ignore_stale_grad
+        size = weigh_among_workers(estimator.trainer, workers, own, mark_fresh)
         if self.__accumulate == 1:
             self.__step(estimator, size)
             return
-        self.__sums = self.__sums or gradients.GradientSums(estimator)
+        self.__sums = self.__sums or GradientSums(estimator)
         samples = None
-        if crew.size == 1:  # a team has weighed its gradients already
+        if workers.size == 1:  # several have weighed their gradients already
             data, axis = first_input(estimator, kwargs.get("batch")), estimator.batch_axis
             samples = samples_averaged(list(arrays_in(loss)), data, axis)
         self.__sums.add(size, samples)
@@ -101,66 +93,35 @@ class GradientUpdateHandler(BatchEnd):
         if state["sums"] and self.__sums:
             self.__sums.load_state_dict(state["sums"])
 
-    def _join_run(self, estimator: Estimator) -> None:
-        self._check_trainer_allows(estimator.trainer)
+    @property
+    def _handler_traits(self) -> Traits:
+        is_our_step = type(self).batch_end is GradientUpdateHandler.batch_end
+        return Traits(runs_when_idle=True, takes_the_step=is_our_step)
+
+    def _run_setup(self, estimator: Estimator, run: Run) -> None:
+        self._prepare_trainer(estimator.trainer)
         self.skipped_steps = 0
         if self.__accumulate > 1:
-            self.__sums = gradients.GradientSums(estimator)
-            run = run_of(estimator)
-            run.at_every("batches_done", lambda: self.flush(estimator))
-            run.cleanup.callback(self.__drop_sums)
+            self.__sums = GradientSums(estimator)
+            run.resources.callback(self.__drop_sums)
 
-    @property
-    def _steps_with_crew(self) -> bool:
-        return type(self).batch_end is GradientUpdateHandler.batch_end
+    def _batches_done(self, estimator: Estimator, run: Run) -> None:
+        if self.__accumulate > 1:
+            self.flush(estimator)
+
+    def _prepare_trainer(self, trainer: Trainer) -> None:
+        self.__update.prepare(trainer)
 
     def __drop_sums(self) -> None:
         self.__sums = None
 
-    def __options(self, trainer: Any) -> list[str]:
-        """The settings that must see the reduced gradients before any weight changes."""
-        flags = {
-            "skip_nonfinite": self.__skip_nonfinite,
-            "ignore_stale_grad": self.__ignore_stale_grad,
-            "AMP loss scaling": hasattr(trainer, "_amp_loss_scaler"),
-        }
-        return [*self.__clipping.given(), *(name for name, flag in flags.items() if flag)]
-
-    def _check_trainer_allows(self, trainer: Any) -> None:
-        if options := self.__options(trainer):
-            trainers.update_on_devices(trainer, " and ".join(options))
-
     def __step(self, estimator: Estimator, size: float) -> None:
-        trainer = estimator.trainer
-        if self.__ignore_stale_grad:
-            gradients.even_out_stale(trainer, run_of(estimator).crew)
-        if self.__skip_nonfinite or self.__clipping.given():
-            self.__guarded_step(trainer, size)
-        elif self.__ignore_stale_grad:
-            trainer.step(size, ignore_stale_grad=True)
-        elif not (_fast.enabled(estimator) and step(trainer, size)):
-            trainer.step(size)
-        for parameter in trainer._params:
-            if parameter._grad_req == "add":
-                parameter.zero_grad()
-
-    def __guarded_step(self, trainer: Any, size: float) -> None:
-        trainer.allreduce_grads()
-        parameters = gradients.fresh(trainer)
-        scaled = hasattr(trainer, "_amp_loss_scaler")
-        finite = not (self.__skip_nonfinite or scaled) or gradients.all_finite(parameters)
-        if finite:
-            self.__clipping.apply(parameters, trainer._scale / size)
-        elif self.__skip_nonfinite:
-            if not (self.skipped_steps or scaled):
-                warnings.warn(
+        trainer, fast = estimator.trainer, getattr(estimator, "fast_paths", False)
+        if not self.__update.apply(trainer, run_of(estimator), size, fast):
+            if not (self.skipped_steps or trainers.loss_scaler(trainer)):
+                warn(
                     "A gradient holds NaN or infinity, so its step was skipped. "
                     "The handler's skipped_steps counts these.",
                     RuntimeWarning,
-                    stacklevel=2,
                 )
             self.skipped_steps += 1
-        if finite or scaled:  # AMP's scaler skips the step itself, and lowers the scale
-            trainer.update(size, ignore_stale_grad=self.__ignore_stale_grad)
-        if not finite:
-            gradients.mark_used(parameters)

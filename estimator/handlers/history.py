@@ -6,14 +6,15 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._run.state import run_of
+from .._run.hooks import Hooks
+from .._run.state import Run, run_of
 from ..events import EpochEnd, TrainBegin, TrainEnd, TrainError
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class HistoryHandler(TrainBegin, EpochEnd, TrainEnd, TrainError):
+class HistoryHandler(TrainBegin, EpochEnd, TrainEnd, TrainError, Hooks):
     """Write the history anew after each epoch, as a `plot`, a `csv` table, or `json`."""
 
     def __init__(
@@ -30,12 +31,12 @@ class HistoryHandler(TrainBegin, EpochEnd, TrainEnd, TrainError):
         self._has_started = False
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        def start() -> None:  # a path that cannot be written fails now, and not after an epoch
-            self._has_started = True
-            self._write(estimator)
-
         self._has_started = False
-        run_of(estimator).at("started", start)
+        self._has_begun(estimator, run_of(estimator))
+
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        self._has_started = True
+        self._write(estimator)  # a path that cannot be written fails now, and not after an epoch
 
     def _write(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         run = run_of(estimator)
@@ -46,7 +47,7 @@ class HistoryHandler(TrainBegin, EpochEnd, TrainEnd, TrainError):
             (self.plot, history.plot),
         )
         for path, write in writers:
-            if path and self._has_started and run.crew.first:
+            if path and self._has_started and run.workers.is_first:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
                 write(path)
 

@@ -8,11 +8,11 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_metrics
-from .._run.state import run_of
-from .._step.shards import length_along
-from ..batch_processor import first_input
+from .._mxnet.arrays import plain
+from .._run.hooks import Hooks, Traits
+from .._run.state import Run, run_of
+from .._step.fields import samples_in
 from ..events import BatchBegin, BatchEnd, EpochBegin, EpochEnd, TrainBegin, TrainEnd
-from ..history import plain
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
@@ -23,10 +23,10 @@ def format_rate(rate: float) -> str:
     return f"{rate:.4f}" if abs(round(rate, 4) - rate) <= 0.05 * abs(rate) else f"{rate:.4g}"
 
 
-class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, BatchEnd):
+class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, BatchEnd, Hooks):
     """Log `metrics` after each epoch and, if `log_interval` is a number, every so many batches."""
 
-    _only_reports = True
+    _handler_traits = Traits(only_reports=True)
     log_interval_time: float
 
     def __init__(
@@ -56,14 +56,11 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
         else:
             estimator.logger.info("Train for %d batches.", estimator.max_batch)
         self.__reset_counters()
-        run = run_of(estimator)
+        self._has_begun(estimator, run_of(estimator))
 
-        def continue_counting() -> None:
-            if run.resumed:
-                self.current_epoch = run.position.epoch
-                self.batch_index = run.position.batch_in_epoch
-
-        run.at("started", continue_counting)
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        if run.resumed:
+            self.current_epoch, self.batch_index = run.position.epoch, run.position.batch_in_epoch
 
     def train_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         seconds = int(time.time() - self.train_start)
@@ -73,7 +70,7 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
     def epoch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self.epoch_start = time.time()
         run = run_of(estimator)
-        if not run.evaluating:
+        if not run.evaluation:
             rate = format_rate(estimator.trainer.learning_rate)
             estimator.logger.info(
                 "[Epoch %d] Begin, current learning rate: %s", self.current_epoch, rate
@@ -96,7 +93,9 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         if isinstance(self.log_interval, int):
-            self.processed_samples += _samples(estimator, kwargs["batch"])
+            evaluation = run_of(estimator).evaluation
+            axis = evaluation.batch_axis if evaluation else None
+            self.processed_samples += samples_in(estimator, kwargs["batch"], axis)
             values = self.__values() if self.batch_index % self.log_interval == 0 else None
             self.log_interval_time += time.time() - self.batch_start
             if values is not None:
@@ -128,10 +127,3 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
 
     def __log(self, estimator: Estimator, head: str, values: str | None = None) -> None:
         estimator.logger.info((head + (self.__values() if values is None else values)).rstrip(", "))
-
-
-def _samples(estimator: Estimator, batch: Any) -> int:
-    data, axis = first_input(estimator, batch), run_of(estimator).evaluation_axis
-    if data is None:
-        return 0
-    return length_along(data, getattr(estimator, "batch_axis", 0) if axis is None else axis)

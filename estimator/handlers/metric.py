@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_metrics
+from .._mxnet.types import Metric
+from .._run.hooks import Hooks, Traits
 from .._run.tracker import update_metric
 from ..events import BatchEnd, EpochBegin
 
@@ -12,14 +14,17 @@ if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class MetricHandler(EpochBegin, BatchEnd):
+class MetricHandler(EpochBegin, BatchEnd, Hooks):
     """Reset `metrics` as an epoch begins, and update them after each batch."""
 
-    _needs_every_step = False
+    _handler_traits = Traits(runs_when_idle=False)
 
     def __init__(self, metrics: Any, priority: float = -1000) -> None:
         self.metrics = check_metrics(metrics)
         self.priority = priority
+
+    def _fed_metrics(self) -> list[Metric]:
+        return self.metrics
 
     def epoch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         for metric in self.metrics:

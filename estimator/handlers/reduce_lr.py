@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from .._checks import check_count, check_no_scheduler, check_number
 from .._run.best_weights import BestWeights
+from .._run.hooks import Hooks
 from .._run.monitor import Monitor
-from .._run.state import run_of
+from .._run.state import Run, run_of
 from ..events import EpochEnd, TrainBegin
 from .logging import format_rate
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class ReduceLROnPlateauHandler(TrainBegin, EpochEnd):
+class ReduceLROnPlateauHandler(TrainBegin, EpochEnd, Hooks):
     """Multiply the learning rate by `factor` once `patience` measurements have not improved.
 
     An improvement beats the best by `min_delta`. The rate goes no lower than `min_lr`; with
@@ -52,17 +53,23 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd):
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         check_no_scheduler(estimator.trainer, self)
-        self._monitor.bind(estimator)
+        self._monitor.bind(estimator, run := run_of(estimator))
         self._reset()
+        self._has_begun(estimator, run)
+
+    def _evaluation_end(self, estimator: Estimator, run: Run) -> None:
         if self.restore_best:
-            self._best_weights.follow(estimator)
+            self._best_weights.offer_latest(estimator, run)
+
+    def _run_finishing(self, estimator: Estimator, run: Run) -> None:
+        self._monitor.warn_if_never_measured(run)
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        value = self._monitor.fresh_value()
+        value = self._monitor.fresh_value(run := run_of(estimator))
         if value is None:
             return
         if self.restore_best:
-            self._best_weights.offer(estimator, value)
+            self._best_weights.offer(estimator, run, value)
         if self._monitor.improves(value, self.best, self.min_delta):
             self.best, self.wait = value, 0
             return

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from .._checks import check_no_scheduler, check_number
 from .._mxnet import mx
-from .._mxnet.trainers import updaters
+from .._mxnet.trainers import updaters, updates_on_servers
+from .._mxnet.types import Trainer
+from .._run.hooks import Hooks, Traits
 from .._run.state import run_of
 from ..events import BatchBegin, EpochBegin, TrainBegin
 
@@ -16,14 +18,14 @@ if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class ScheduleHandler(TrainBegin, EpochBegin, BatchBegin):
+class ScheduleHandler(TrainBegin, EpochBegin, BatchBegin, Hooks):
     """Set the optimizer's `attribute`, such as "learning_rate", "wd" or "momentum".
 
     `schedule` is a function or an `mx.lr_scheduler`. It is called before each epoch, or with
     `by="batch"` before each batch, with the number of those done so far.
     """
 
-    _needs_every_step = True
+    _handler_traits = Traits(runs_when_idle=True)
 
     def __init__(
         self,
@@ -62,8 +64,8 @@ class ScheduleHandler(TrainBegin, EpochBegin, BatchBegin):
         if self.by == "batch":
             self._set(estimator.trainer, run_of(estimator).position.batch)
 
-    def _set(self, trainer: Any, done: int) -> None:
-        if trainer._update_on_kvstore and trainer._distributed:
+    def _set(self, trainer: Trainer, done: int) -> None:
+        if updates_on_servers(trainer):
             raise ValueError(
                 "ScheduleHandler cannot reach an optimizer that runs on the servers. "
                 "Create the trainer with update_on_kvstore=False."

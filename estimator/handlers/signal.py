@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import signal
 import threading
-import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .._run.state import FetchAbandoned, RunState, run_of
+from .._checks import warn
+from .._run.hooks import Hooks
+from .._run.interrupts import Interrupts
+from .._run.state import run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class SignalHandler(TrainBegin, BatchEnd, EpochEnd):
+class SignalHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
     """On SIGTERM or Ctrl-C, finish the batch, let any `CheckpointHandler` save, and stop.
 
     `signals` are numbers or names. The old handlers are back as soon as one arrives, so a second
@@ -25,34 +28,30 @@ class SignalHandler(TrainBegin, BatchEnd, EpochEnd):
     def __init__(self, signals: Iterable[int | str] = ("SIGTERM", "SIGINT")) -> None:
         given = [signals] if isinstance(signals, (int, str)) else signals
         self.signals = [_name_of(each) for each in given]
-        self._run = RunState()
         self._previous: dict[signal.Signals, Any] = {}
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        run = self._run = run_of(estimator)
-        run.signal = None
+        run = run_of(estimator)
+        run.interrupts.signal = None
         if threading.current_thread() is not threading.main_thread():
-            warnings.warn(
-                "SignalHandler has no effect outside the main thread. Call fit there.", stacklevel=2
-            )
+            warn("SignalHandler has no effect outside the main thread. Call fit there.")
             return
-        run.unscheduled_saves = run.catches_signals = True
-        run.cleanup.callback(self._put_back)
+        run.seeds.after_every_batch = run.interrupts.are_caught = True
+        run.resources.callback(self._put_back)
+        receive = partial(self._receive, run.interrupts)
         for name in self.signals:
             number = signal.Signals[name]
-            self._previous.setdefault(number, signal.signal(number, self._receive))
+            self._previous.setdefault(number, signal.signal(number, receive))
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        if self._run.signal:
-            estimator.stop(f"received {self._run.signal}", resumable=True)
+        if pause := run_of(estimator).interrupts.pause:
+            estimator.stop(pause.reason, resumable=True)
 
     epoch_end = batch_end
 
-    def _receive(self, number: int, frame: Any) -> None:
-        self._run.signal = signal.Signals(number).name
+    def _receive(self, interrupts: Interrupts, number: int, frame: Any) -> None:
         self._put_back()
-        if self._run.fetching:
-            raise FetchAbandoned
+        interrupts.receive(signal.Signals(number).name)
 
     def _put_back(self) -> None:
         while self._previous:

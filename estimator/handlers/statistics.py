@@ -8,10 +8,11 @@ import numpy as np
 
 from .._checks import check_period
 from .._mxnet import trainers
-from .._mxnet.parameters import matching
-from .._run.state import run_of
+from .._mxnet.parameters import arrays_of, matching
+from .._run.hooks import Hooks
+from .._run.state import Run, run_of
+from .._step.fields import batch_step_size
 from ..events import BatchEnd, EpochEnd
-from .gradient_update import batch_step_size
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
@@ -26,7 +27,7 @@ _STATISTICS: dict[str, Any] = {
 }
 
 
-class StatisticsHandler(BatchEnd, EpochEnd):
+class StatisticsHandler(BatchEnd, EpochEnd, Hooks):
     """Record "weights.0.bias.mean", "gradients.0.bias.norm" and so on: mean, std, min, max, norm.
 
     `pattern` chooses parameters, as in `ConstraintHandler`. Weights are measured at each epoch's
@@ -46,7 +47,7 @@ class StatisticsHandler(BatchEnd, EpochEnd):
         self.pattern, self.weights, self.gradients = pattern, weights, gradients
         self.batch_period, self.priority = check_period("batch_period", batch_period), priority
 
-    def _join_run(self, estimator: Estimator) -> None:
+    def _run_setup(self, estimator: Estimator, run: Run) -> None:
         self._parameters = matching(estimator.net, self.pattern)
 
     def _recorded_names(self, estimator: Estimator) -> dict[str, None]:
@@ -70,7 +71,7 @@ class StatisticsHandler(BatchEnd, EpochEnd):
             self._record_weights(estimator)
 
     def _record_weights(self, estimator: Estimator) -> None:
-        ready = {name: p._data[0] for name, p in self._parameters.items() if p._data is not None}
+        ready = {name: arrays_of(p)[0] for name, p in self._parameters.items() if arrays_of(p)}
         self._record(estimator, "weights", ready if self.weights else {})
 
     @staticmethod

@@ -5,11 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_period
-from .._run.state import Ending, run_of
+from .._mxnet.types import Handler
+from .._run.hooks import Hooks, Traits
+from .._run.position import Ending, Limits, Stop
+from .._run.state import Run, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
+
+
+_NAMES = ("max_epoch", "max_batch")
 
 
 class _Limit:
@@ -18,19 +24,20 @@ class _Limit:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, handler: Any, owner: type | None = None) -> Any:
+    def __get__(self, handler: Handler, owner: type | None = None) -> Any:
         return self if handler is None else vars(handler).get(self.name)
 
-    def __set__(self, handler: Any, value: int | None) -> None:
-        vars(handler)[self.name] = vars(handler)[f"_own_{self.name}"] = value
+    def __set__(self, handler: Handler, value: int | None) -> None:
+        handler.__dict__[self.name] = handler.__dict__[f"_own_{self.name}"] = value
 
 
-class StoppingHandler(TrainBegin, BatchEnd, EpochEnd):
+class StoppingHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
     """Stop after `max_epoch` epochs or `max_batch` batches, or at the limit of `fit` if sooner."""
 
     max_epoch = _Limit()
     max_batch = _Limit()
-    _counts_batches = _needs_every_step = True
+    current_batch = current_epoch = 0
+    _handler_traits = Traits(runs_when_idle=True)
 
     def __init__(self, max_epoch: int | None = None, max_batch: int | None = None) -> None:
         self.max_epoch = check_period("max_epoch", max_epoch)
@@ -43,10 +50,17 @@ class StoppingHandler(TrainBegin, BatchEnd, EpochEnd):
         self.current_batch = 0
         self.current_epoch = 0
         self.stop_training = False
-        self.__take_limits(estimator)
-        run = run_of(estimator)
-        # Again once every handler has begun, for a later one may resume from a checkpoint.
-        run.at("started", lambda: self.__take_limits(estimator) if run.resumed else None)
+        self.__take_limits(estimator, run := run_of(estimator))
+        self._has_begun(estimator, run)
+
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        if run.resumed:  # by a handler that began after this one
+            self.__take_limits(estimator, run)
+
+    def _own_limits(self, run: Run) -> Limits:
+        epochs = self.max_epoch and run.position.epoch - self.current_epoch + self.max_epoch
+        batches = self.max_batch and run.position.batch - self.current_batch + self.max_batch
+        return Limits(epochs or None, batches or None)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> bool:
         self.current_batch += 1
@@ -60,21 +74,16 @@ class StoppingHandler(TrainBegin, BatchEnd, EpochEnd):
             self.__stop(estimator, "epochs")
         return self.stop_training
 
-    def __take_limits(self, estimator: Estimator) -> None:
-        run = run_of(estimator)
-        for name, unit, done in (
-            ("max_epoch", "epochs", run.position.epoch),
-            ("max_batch", "batches", run.position.batch),
-        ):
-            own, of_fit = vars(self).get(f"_own_{name}"), getattr(estimator, name, None)
-            limits = [max(own - done, 0)] if own else []
-            limits += [of_fit] if of_fit else []
-            vars(self)[name] = min(limits, default=None)
-            if vars(self)[name] == 0:
-                run.request_stop(f"reached the limit of {done} {unit}", Ending.LIMIT)
+    def __take_limits(self, estimator: Estimator, run: Run) -> None:
+        """The estimator's attributes hold what is left, for a script or a resume may set them."""
+        own = Limits(*(vars(self).get(f"_own_{name}") or None for name in _NAMES))
+        of_fit = Limits(*(getattr(estimator, name, None) or None for name in _NAMES))
+        vars(self).update(zip(_NAMES, Limits.tightest([own.left(run.position), of_fit])))
+        run.request_stop(own.reached(run.position))
 
     def __stop(self, estimator: Estimator, unit: str) -> None:
         self.stop_training = True
         run = run_of(estimator)
         done = run.position.epoch if unit == "epochs" else run.position.batch
-        run.propose_stop(self, f"reached the limit of {done} {unit}", Ending.LIMIT)
+        stop = Stop(f"reached the limit of {done} {unit}", Ending.LIMIT)
+        run.handlers.propose_stop(run, self, stop)

@@ -7,14 +7,15 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from .._extras import require
-from .._run.state import RunState, run_of
+from .._run.hooks import Hooks
+from .._run.state import Run, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class TensorBoardHandler(TrainBegin, BatchEnd, EpochEnd):
+class TensorBoardHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
     """Write each number of the history to `log_dir`, with the batches trained as its step.
 
     "validation accuracy" gets the tag "validation/accuracy". After a resume, TensorBoard drops
@@ -22,14 +23,12 @@ class TensorBoardHandler(TrainBegin, BatchEnd, EpochEnd):
     """
 
     def __init__(self, log_dir: str | os.PathLike[str], priority: float = 1000) -> None:
-        self._library = require("tensorboardX", "TensorBoardHandler")
+        require("tensorboardX", "TensorBoardHandler")
         self.log_dir, self.priority = log_dir, priority
         self._writer: Any = None
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        run, self._writer = run_of(estimator), None
-        if run.crew.first:
-            run.at("started", lambda: self._open(run))
+        self._has_begun(estimator, run_of(estimator))
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self._write_new(run_of(estimator))
@@ -39,19 +38,23 @@ class TensorBoardHandler(TrainBegin, BatchEnd, EpochEnd):
             self._write_new(run_of(estimator))
             self._writer.flush()
 
-    def _open(self, run: RunState) -> None:
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        if not run.workers.is_first:
+            return
         folder = os.path.abspath(self.log_dir)  # or a prefix such as s3: would name a service
         os.makedirs(folder, exist_ok=True)
         step = run.position.batch if run.resumed else 0
         # The suffix keeps apart, and in order, the files of runs that start within a second.
         suffix = f".{len(os.listdir(folder)):06d}"
-        self._writer = self._library.SummaryWriter(folder, purge_step=step, filename_suffix=suffix)
+        library = require("tensorboardX", "TensorBoardHandler")
+        self._writer = library.SummaryWriter(folder, purge_step=step, filename_suffix=suffix)
         series = run.history.items()
         self._written = {name: sum(at < step for at in each.batches) for name, each in series}
-        run.cleanup.callback(self._writer.close)
-        run.cleanup.callback(self._write_new, run)
+        run.resources.callback(setattr, self, "_writer", None)
+        run.resources.callback(self._writer.close)
+        run.resources.callback(self._write_new, run)
 
-    def _write_new(self, run: RunState) -> None:
+    def _write_new(self, run: Run) -> None:
         for name, series in run.history.items() if self._writer is not None else ():
             for index in range(self._written.get(name, 0), len(series)):
                 if isinstance(series[index], numbers.Real):

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._mxnet.parameters import distinct_arrays
-from .._run.state import run_of
+from .._mxnet.arrays import arrays_in
+from .._mxnet.parameters import arrays_of, distinct_arrays
+from .._mxnet.types import Array, Metric
+from .._run.hooks import Hooks
+from .._run.state import Run, run_of
 from .._step.gradients import finite_flag
-from .._step.shards import arrays_in
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 _LAG = 3
 
 
-class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd):
+class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
     """Stop within a few batches of a loss that is NaN or infinite, and save no such checkpoint.
 
     `parameters` also checks the weights after each batch. `metrics` also checks the metrics every
@@ -40,7 +42,7 @@ class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd):
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self._pending.clear()
         self._diverged = False
-        run_of(estimator).save_guards.append(lambda: self._is_sound(estimator))
+        self._has_begun(estimator, run_of(estimator))
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         batch = run_of(estimator).position.batch
@@ -55,9 +57,9 @@ class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd):
         if self.metrics:
             self._check_metrics(estimator, [*estimator.train_metrics, *estimator.val_metrics])
 
-    def _is_sound(self, estimator: Estimator) -> bool:
+    def _allows_save(self, estimator: Estimator, run: Run) -> bool:
         """A finite loss can still have left weights that are not, so a save checks those too."""
-        self._pending.append((run_of(estimator).position.batch, [], _parameter_flag(estimator)))
+        self._pending.append((run.position.batch, [], _parameter_flag(estimator)))
         self._check_batches(estimator, keep=0)
         return not self._diverged
 
@@ -69,7 +71,7 @@ class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd):
             elif flag is not None and not flag.asnumpy()[0]:
                 self._stop(estimator, f"a parameter was NaN or infinite after {batch} batches")
 
-    def _check_metrics(self, estimator: Estimator, metrics: list[Any]) -> None:
+    def _check_metrics(self, estimator: Estimator, metrics: list[Metric]) -> None:
         for metric in metrics:
             for name, value in metric.get_name_value() if metric.num_inst else ():
                 if isinstance(value, numbers.Real) and not math.isfinite(value):
@@ -82,10 +84,10 @@ class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd):
         self._diverged = True
 
 
-def _on_host(array: Any) -> Any:
+def _on_host(array: Array) -> Any:
     return array.asnumpy() if hasattr(array, "asnumpy") else array
 
 
 def _parameter_flag(estimator: Estimator) -> Any:
-    parameters = [p for p in estimator.net.collect_params().values() if p._data is not None]
+    parameters = [p for p in estimator.net.collect_params().values() if arrays_of(p)]
     return finite_flag([x for p in parameters for x in distinct_arrays(p)]) if parameters else None

@@ -5,14 +5,16 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_number
+from .._run.hooks import Hooks
 from .._run.monitor import Monitor
+from .._run.state import Run, run_of
 from ..events import EpochEnd, TrainBegin
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class ThresholdHandler(TrainBegin, EpochEnd):
+class ThresholdHandler(TrainBegin, EpochEnd, Hooks):
     """Stop after the epoch in which `monitor` is at least as good as `target`."""
 
     def __init__(self, monitor: Any, target: float, mode: str = "auto") -> None:
@@ -20,10 +22,14 @@ class ThresholdHandler(TrainBegin, EpochEnd):
         self.target = check_number("target", target)
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        self._monitor.bind(estimator)
+        self._monitor.bind(estimator, run := run_of(estimator))
+        self._has_begun(estimator, run)
+
+    def _run_finishing(self, estimator: Estimator, run: Run) -> None:
+        self._monitor.warn_if_never_measured(run)
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        value = self._monitor.fresh_value()
+        value = self._monitor.fresh_value(run_of(estimator))
         if value is not None and self._monitor.reaches(value, self.target):
             estimator.stop(f"{self._monitor.name} reached {value:.4g}")
 

@@ -7,39 +7,38 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_positive
-from .._run.state import Ending, RunState, run_of
+from .._run.hooks import Hooks
+from .._run.position import Ending, Stop
+from .._run.state import Run, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class TimeLimitHandler(TrainBegin, BatchEnd, EpochEnd):
+class TimeLimitHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
     """Stop after `limit`, in seconds or as a `timedelta`. The time before a resume counts."""
 
     def __init__(self, limit: float | timedelta) -> None:
         seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
         self.limit = check_positive("limit", seconds)
-        self._run, self._started = RunState(), time.monotonic()
+        self._started = time.monotonic()
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        self._run, self._started = run_of(estimator), time.monotonic()
+        self._started = time.monotonic()
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        self._check()
+        if time.monotonic() - self._started >= self.limit:
+            reason = f"reached the time limit of {self.limit:g} seconds"
+            run_of(estimator).request_stop(Stop(reason, Ending.LIMIT))
 
-    def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        self._check()
+    epoch_end = batch_end
+
+    def _state_restored(self, estimator: Estimator, run: Run) -> None:
+        TimeLimitHandler.batch_end(self, estimator)
 
     def state_dict(self) -> dict[str, float]:
         return {"seconds": time.monotonic() - self._started}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
         self._started = time.monotonic() - state["seconds"]
-        self._check()
-
-    def _check(self) -> None:
-        if time.monotonic() - self._started >= self.limit:
-            self._run.request_stop(
-                f"reached the time limit of {self.limit:g} seconds", Ending.LIMIT
-            )

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from .._checks import accepted_by, check_handlers, check_period
-from .._run.state import run_of
-from .._run.tracker import ROLES, name_for_role, tracker_for
-from ..data._loader import check_data
+from .._checks import accepted_by, check_period
+from .._distributed.workers import IDLE
+from .._mxnet.types import Data, Metric
+from .._run.dispatch import check_handlers
+from .._run.hooks import Hooks, Traits
+from .._run.merging import merge_metrics
+from .._run.state import Run, Validation, run_of
+from .._run.tracker import ROLES, counts_set_aside, tracker_for
+from .._step.step import start_workers
+from ..data._batches import check_data
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class ValidationHandler(TrainBegin, BatchEnd, EpochEnd):
+class ValidationHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
     """Call `eval_fn` on `val_data` every `epoch_period` epochs and every `batch_period` batches.
 
     `eval_fn` is `estimator.evaluate` or the like; None means that of the estimator that runs.
@@ -26,13 +31,15 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd):
     "test accuracy" and so on, and the `val_data` of `fit` is still validated.
     """
 
+    # On the class, because subclasses need not call __init__.
+    epoch_period: int | None = None
+    batch_period: int | None = None
     __name = "validation"
     __at_start = False
-    _needs_every_step = True
 
     def __init__(
         self,
-        val_data: Any,
+        val_data: Data,
         eval_fn: Callable[..., Any] | None = None,
         epoch_period: int | None = 1,
         batch_period: int | None = None,
@@ -59,7 +66,17 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd):
         self.__name, self.__at_start = name, at_start
 
     @property
-    def _is_main(self) -> bool:
+    def _handler_traits(self) -> Traits:
+        return Traits(
+            runs_when_idle=True,
+            replaces_default=self.__is_main,
+            role="validation",
+            schedule=(self.epoch_period, self.batch_period, self.__at_start),
+            validates_on_schedule=self.__is_main and bool(self.epoch_period or self.batch_period),
+        )
+
+    @property
+    def __is_main(self) -> bool:
         return self.__name == "validation"
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
@@ -71,7 +88,7 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd):
             run.history._declare(f"{self.__name} loss")
         self.current_batch = 0
         self.current_epoch = 0
-        run.at("started", lambda: self.__start(estimator))
+        self._has_begun(estimator, run)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self.current_batch += 1
@@ -83,47 +100,29 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd):
         if self.epoch_period and self.current_epoch % self.epoch_period == 0:
             self.__validate(estimator)
 
-    def __start(self, estimator: Estimator) -> None:
-        run = run_of(estimator)
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
         if run.resumed:
             self.current_epoch, self.current_batch = run.position.epoch, run.position.batch
         elif self.__at_start:
-            run.crew.share_weights(estimator, self.val_data)
+            if not run.workers.with_role("validation").have_started:
+                start_workers(estimator, run, next(iter(self.val_data), IDLE))
             self.__validate(estimator)
 
-    @property
-    def _validates_on_schedule(self) -> bool:
-        return self._is_main and bool(self.epoch_period or self.batch_period)
-
-    def _duty(self) -> tuple[str, list[Any]]:
-        return "validation", [self.epoch_period, self.batch_period, self.__at_start]
-
-    def _recorded_names(self, estimator: Estimator) -> dict[str, Any]:
-        return {} if self._is_main else tracker_for(estimator, self.__name).names()
+    def _recorded_names(self, estimator: Estimator) -> dict[str, Metric]:
+        return {} if self.__is_main else tracker_for(estimator, self.__name).names()
 
     def __validate(self, estimator: Estimator) -> None:
         run, evaluate = run_of(estimator), self.eval_fn or estimator.evaluate
         offered = {"batch_axis": estimator.batch_axis, "event_handlers": self.event_handlers}
-        evaluations = run.evaluations
-        crew = run.crew.sharing("validation")
-        with self.__own_metrics(estimator), run.evaluated_by(crew), run.evaluated_weights():
+        validation = Validation(self.__name, run.workers.with_role("validation"))
+        with ExitStack() as stack:
+            stack.callback(setattr, run, "validation", run.validation)
+            run.validation = validation
+            if not self.__is_main:  # so that `val_metrics` keep the main set's values
+                stack.enter_context(counts_set_aside(estimator.val_metrics, self.__name))
+            stack.enter_context(run.handlers.evaluated_weights())
             evaluate(val_data=self.val_data, **accepted_by(evaluate, offered))
-            if run.active and run.evaluations == evaluations:  # it updated the metrics itself
+            if run.active and not validation.is_recorded:  # it updated the metrics itself
                 tracker = tracker_for(estimator, self.__name)
-                crew.merge(tracker.metrics)
+                merge_metrics(validation.workers, tracker.metrics)
                 run.record(tracker.values())
-
-    @contextmanager
-    def __own_metrics(self, estimator: Estimator) -> Iterator[None]:
-        """A further set is measured on copies, so `val_metrics` keep the main set's values."""
-        if self._is_main:
-            yield
-            return
-        run, main = run_of(estimator), estimator.val_metrics
-        estimator._val_metrics = copy.deepcopy(main)
-        name_for_role(estimator._val_metrics, self.__name)
-        run.evaluation_name = self.__name
-        try:
-            yield
-        finally:
-            estimator._val_metrics, run.evaluation_name = main, "validation"

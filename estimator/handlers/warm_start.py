@@ -6,18 +6,21 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from .. import weights
-from .._run.state import run_of
+from .._run.hooks import Hooks, Traits
+from .._run.state import Run
 from ..events import TrainBegin
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-class WarmStartHandler(TrainBegin):
+class WarmStartHandler(TrainBegin, Hooks):
     """Load weights from another net or a file before training, unless a checkpoint was resumed.
 
     The options are those of `estimator.weights.load`, whose result is kept as `report`.
     """
+
+    _handler_traits = Traits(sets_weights=True)
 
     def __init__(
         self, source: Any, *, skip: bool = False, match: str | None = None, layout: str = "mxnet"
@@ -27,13 +30,11 @@ class WarmStartHandler(TrainBegin):
         self.source, self.skip, self.match, self.layout = source, skip, match, layout
         self.report: weights.Report | None = None
 
-    def _join_run(self, estimator: Estimator) -> None:
-        # Ahead of the other handlers' turn at that moment, such as a first validation.
-        run_of(estimator).at("started", lambda: self._load(estimator))
-
-    def _load(self, estimator: Estimator) -> None:
-        run, self.report = run_of(estimator), None
-        if run.resumed or not run.crew.first:  # other workers are sent the first one's weights
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        self.report = None
+        if (
+            run.resumed or not run.workers.is_first
+        ):  # other workers are sent the first one's weights
             return
         if hasattr(self.source, "collect_params"):
             self.report = weights._copy(estimator.net, self.source, self.match, self.skip)

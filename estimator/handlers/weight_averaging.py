@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._checks import check_number
-from .._mxnet.parameters import distinct_arrays, distinct_parameters, write_weights
-from .._run.best_weights import put_weights
-from .._run.state import Ending, run_of
+from .._mxnet.parameters import arrays_of, distinct_arrays, distinct_parameters, write_weights
+from .._mxnet.trainers import put_weights
+from .._run.hooks import Traits
+from .._run.state import Run
 from ._after_update import AfterUpdate
-from .stopping import StoppingHandler
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
@@ -28,6 +28,8 @@ class WeightAveragingHandler(AfterUpdate):
     - `eta`: polynomial; (eta + 1) / (eta + t). 0 is the plain mean.
     - `last_fraction`: the plain mean over that last part of the run.
     """
+
+    _handler_traits = Traits(runs_when_idle=True, sets_weights=True)
 
     def __init__(
         self,
@@ -50,18 +52,13 @@ class WeightAveragingHandler(AfterUpdate):
         self._count = 0
         self._averages: dict[str, list[Any]] = {}
 
-    def _join_run(self, estimator: Estimator) -> None:
-        run = run_of(estimator)
+    def _run_setup(self, estimator: Estimator, run: Run) -> None:
         self._count, self._averages = 0, {}
         self._parameters = distinct_parameters(estimator.net)
-        stoppers = [each for each in run.handlers if isinstance(each, StoppingHandler)]
-        # Taken before a resume lowers them.
-        self._limits = [(estimator.max_epoch, estimator.max_batch)] + [
-            (vars(each).get("_own_max_epoch"), vars(each).get("_own_max_batch"))
-            for each in stoppers
-        ]
-        run.weight_views.append(self._swapped_in)
-        run.at("finishing", lambda: self._finish(estimator))
+
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        super()._run_started(estimator, run)
+        self._is_due(run, run.source.length())
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self._count, "averages": self._averages}
@@ -72,32 +69,36 @@ class WeightAveragingHandler(AfterUpdate):
             arrays = enumerate(distinct_arrays(self._parameters[name]))
             self._averages[name] = [saved[i % len(saved)].copyto(x.context) for i, x in arrays]
 
-    def _after_update(self, estimator: Estimator) -> None:
-        if self.last_fraction and self._share_done(estimator) <= 1 - self.last_fraction + 1e-12:
+    def _after_update(self, estimator: Estimator, run: Run) -> None:
+        if not self._is_due(run, run.source.epoch_length):
             return
         self._count += 1
         eta = self.eta or 0
         weight = (eta + 1) / (eta + self._count) if self.decay is None else 1 - self.decay
         for name, parameter in self._parameters.items():
-            if parameter._data is None or np.dtype(parameter.dtype).kind != "f":
+            if not arrays_of(parameter) or np.dtype(parameter.dtype).kind != "f":
                 continue
             wide = np.promote_types(parameter.dtype, np.float32)
             if name not in self._averages:
                 self._averages[name] = [array.astype(wide) for array in distinct_arrays(parameter)]
                 continue
-            for average, array in zip(self._averages[name], parameter._data):
+            for average, array in zip(self._averages[name], arrays_of(parameter)):
                 average += (array.as_nd_ndarray().astype(wide, copy=False) - average) * weight
 
-    def _share_done(self, estimator: Estimator) -> float:
-        """By whichever limit comes first."""
-        run = run_of(estimator)
-        length = run.feed.epoch_length
-        epochs_done = run.epoch + (run.position.batch_in_epoch / length if length else 1)
-        done = (epochs_done, run.position.batch)
-        return max(x / limit for pair in self._limits for x, limit in zip(done, pair) if limit)
+    def _is_due(self, run: Run, epoch_length: int | None) -> bool:
+        if self.last_fraction in (None, 1):
+            return True
+        limits, start = run.handlers.limits(run), 1 - (self.last_fraction or 0)
+        begins_in_first = limits.epochs is not None and limits.epochs * start < 1 - 1e-12
+        if begins_in_first and not (epoch_length or run.position.epoch):
+            raise ValueError(
+                f"last_fraction={self.last_fraction} begins within the first epoch, whose length "
+                "the data does not tell. Give Batches an epoch_length, or give fit batches=."
+            )
+        return limits.fraction_done(run.position, epoch_length) > start + 1e-12
 
     @contextmanager
-    def _swapped_in(self) -> Iterator[None]:
+    def _evaluated_weights(self) -> Iterator[None]:
         parameters = {self._parameters[name]: each for name, each in self._averages.items()}
         trained = {p: [array.copy() for array in distinct_arrays(p)] for p in parameters}
         try:
@@ -108,8 +109,8 @@ class WeightAveragingHandler(AfterUpdate):
             for parameter, values in trained.items():
                 write_weights(parameter, values)
 
-    def _finish(self, estimator: Estimator) -> None:
-        if not run_of(estimator).ends_as(Ending.PAUSE):
+    def _run_finishing(self, estimator: Estimator, run: Run) -> None:
+        if not run.paused:
             if self.last_fraction and not self._count:
                 estimator.logger.warning("WeightAveragingHandler: the run ended before its turn")
             averages = {self._parameters[name]: each for name, each in self._averages.items()}

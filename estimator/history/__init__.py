@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from .._io import atomic, codec
+from .._mxnet.arrays import plain
 from . import _csv, _plot
 
 _FORMAT = 1
@@ -121,12 +120,3 @@ class History(Mapping[str, Series]):
 
     def _load(self, series: Mapping[str, Mapping[str, list[Any]]]) -> None:
         self._series.update({name: Series(**fields) for name, fields in series.items()})
-
-
-def plain(value: Any) -> Any:
-    """A Python number, or nested lists of them for an array."""
-    if hasattr(value, "asnumpy"):
-        value = value.asnumpy()
-    if isinstance(value, np.ndarray) and value.shape == (1,):
-        value = value[0]
-    return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import json
@@ -46,15 +45,6 @@ def write(columns: Mapping[str, Mapping[str, list[Any]]], path: Path) -> None:
             writer.writerow([epoch, batch, *(cells.get(name, "") for name in columns)])
 
 
-def _decoded(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
-
-
 def _value(cell: str, delimiter: str) -> Any:
     if cell.startswith("'"):
         return cell[1:]
@@ -89,7 +79,10 @@ def _is_note(cells: list[str]) -> bool:
 
 
 def read(path: Path) -> Columns:
-    delimiter, header, rows = _rows(_decoded(path.read_bytes()), path)
+    from bs4 import UnicodeDammit  # here, as it is slow to import
+
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
+    delimiter, header, rows = _rows(text or "", path)
     when = [[cell.lower() for cell in header].index(name) for name in ("epoch", "batch")]
     names = {i: name.removeprefix("'") for i, name in enumerate(header) if name and i not in when}
     notes = {i for i in names if _is_note([row[i] for _, row in rows if i < len(row)])}

@@ -42,7 +42,3 @@ __all__ = [
     "TopKAccuracy",
     "create",
 ]
-
-# Pickles then name this module, and go on loading wherever the classes move.
-for _name in __all__:
-    globals()[_name].__module__ = __name__

@@ -33,6 +33,7 @@ class Accuracy(Compiled, mx_metric.Accuracy):
     are one-hot.
     """
 
+    higher_is_better = True
     axis = Setting(1)
     sparse_label = Setting(True)
     _notice = _FRACTIONS
@@ -64,6 +65,7 @@ class Accuracy(Compiled, mx_metric.Accuracy):
 class TopKAccuracy(Compiled, mx_metric.TopKAccuracy):
     """How often the label is among the `top_k` highest scores. The lower index wins a tie."""
 
+    higher_is_better = True
     top_k = Setting(1)
     axis = Setting(1)
     sparse_label = Setting(True)
@@ -91,6 +93,7 @@ class TopKAccuracy(Compiled, mx_metric.TopKAccuracy):
 class BinaryAccuracy(Compiled):
     """How often `score > threshold` agrees with a label of 0 or 1. For logits, use threshold 0."""
 
+    higher_is_better = True
     threshold = Setting(0.5)
     _soft_labels = Setting(False)
     _valid_labels = "Labels must be 0 or 1."

@@ -13,7 +13,7 @@ _READ_AS_THEY_ARE = {
 }
 
 
-def as_list(value: Any) -> list[Any]:
+def by_device(value: Any) -> list[Any]:
     """One array for each device. A flat list of numbers is a single array."""
     if isinstance(value, (list, tuple)) and not (value and np.isscalar(value[0])):
         return list(value)

@@ -20,6 +20,7 @@ class AUC(Pooled):
     and pairs that share a bin count as ties; `error_bound` says how much that can matter.
     """
 
+    higher_is_better = True
     bins = Setting(8192)
     from_logits = Setting(False)
     axis = Setting(1)

@@ -7,26 +7,30 @@ class when one of them is read, so MXNet's `get` and any subclass see what they 
 from __future__ import annotations
 
 import ctypes
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from .._checks import warn
 from .._metrics import Accumulator, Fault, bind, force_copies, set_array_type
-from .._mxnet import IS_MXNET_2, NDArray, mx, mx_metric
-from ._arrays import as_array, as_list
+from .._mxnet import IS_MXNET_2, LIBRARY, NDArray, mx, mx_metric
+from ._arrays import as_array, by_device
 from ._device import DeviceSums, Partial, to_host
 from ._plan import Plan, Shape, mismatch
 from ._route import route_for
 
 _Metric = TypeVar("_Metric", bound="Compiled")
 
+COUNTS = ("num_inst", "sum_metric", "global_num_inst", "global_sum_metric")
+# The public metrics by name. A class enters by declaring `higher_is_better`.
+REGISTRY: dict[str, type[Compiled]] = {}
+
 
 def _address_of(*names: str) -> int:
     # MXNet frees what we allocate with operator new, so a preloaded allocator's must come first.
-    libraries = [ctypes.CDLL(None)] * (names == ("_Znwm",)) + [mx.base._LIB]
+    libraries = [ctypes.CDLL(None)] * (names == ("_Znwm",)) + [LIBRARY]
     functions = (getattr(library, name, None) for library in libraries for name in names)
     function = next((function for function in functions if function is not None), None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
@@ -78,6 +82,11 @@ class Setting(_Attribute):
         metric._accumulator.forget_plans()
 
 
+def _blank(name: str) -> Compiled:
+    """Pickles name this function, so it must stay here."""
+    return object.__new__(REGISTRY[name])
+
+
 def padded_sum(first: Any, second: Any) -> Any:
     """Add numbers, or arrays that have grown to different sizes."""
     if np.ndim(first) == 0:
@@ -109,16 +118,18 @@ class Compiled(mx_metric.EvalMetric):
     global_sum_metric = Total()
 
     # The attributes that make up the state; a dot reaches into one.
-    _state: ClassVar[tuple[str, ...]] = (
-        "num_inst",
-        "sum_metric",
-        "global_num_inst",
-        "global_sum_metric",
-    )
+    _state: ClassVar[tuple[str, ...]] = COUNTS
     _labelled: ClassVar[bool] = True
     _valid_labels = "Labels must be class indices, from 0 to one below the number of classes."
     _valid_predictions = "Give class indices, or a score for each class."
     _notice = ""
+
+    higher_is_better: ClassVar[bool | None]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "higher_is_better" in vars(cls) and cls.__module__.startswith(f"{__package__}."):
+            REGISTRY[cls.__name__] = cls
 
     @cached_property
     def _accumulator(self) -> Accumulator:
@@ -162,7 +173,10 @@ class Compiled(mx_metric.EvalMetric):
         self._settle()
         state = dict(vars(self))
         state.pop("_accumulator", None)
-        return object.__new__, (state.pop("_lent_by", type(self)),), state
+        cls = state.pop("_lent_by", type(self))
+        if cls in REGISTRY.values():  # by name, so that a pickle outlives a move
+            return _blank, (cls.__name__,), state
+        return object.__new__, (cls,), state
 
     # What a metric defines.
 
@@ -201,7 +215,7 @@ class Compiled(mx_metric.EvalMetric):
     def _warn_once(self, message: str) -> None:
         if not self._accumulator.warned:
             self._accumulator.warned = True
-            warnings.warn(f"Metric {self.name!r} {message}", stacklevel=2)
+            warn(f"Metric {self.name!r} {message}")
 
     def _read(self, path: str) -> Any:
         return reduce(getattr, path.split("."), self)
@@ -250,7 +264,7 @@ class Compiled(mx_metric.EvalMetric):
     # Called by the accumulator, off its fast path.
 
     def _as_lists(self, labels: Any, preds: Any) -> tuple[list[Any], list[Any]]:
-        labels, preds = as_list(labels), as_list(preds)
+        labels, preds = by_device(labels), by_device(preds)
         if self._labelled and len(labels) != len(preds):
             raise ValueError(
                 f"Shape of labels {len(labels)} does not match shape of predictions {len(preds)}. "

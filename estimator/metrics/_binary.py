@@ -8,7 +8,7 @@ import numpy as np
 
 from .._metrics import Kernel
 from .._mxnet import namesake
-from ._base import Compiled, Setting, Total, added
+from ._base import COUNTS, Compiled, Setting, Total, added
 from ._plan import Plan, Shape, scores
 
 _COUNTS = ("true_negatives", "false_positives", "false_negatives", "true_positives")
@@ -16,7 +16,7 @@ _COUNTS = ("true_negatives", "false_positives", "false_negatives", "true_positiv
 
 def _state_names(holder: str) -> tuple[str, ...]:
     counts = (f"{holder}.{scope}{name}" for scope in ("", "global_") for name in _COUNTS)
-    return (*Compiled._state, *counts)
+    return (*COUNTS, *counts)
 
 
 class _Binary(Compiled):
@@ -69,6 +69,7 @@ class _Binary(Compiled):
 class F1(_Binary, namesake("F1")):  # type: ignore[misc]
     """The F1 score of class 1. `average="macro"` is a mean over batches; "micro" pools samples."""
 
+    higher_is_better = True
     average = Setting("macro")
     metrics = Total()
     _holder = "metrics"
@@ -98,6 +99,7 @@ class F1(_Binary, namesake("F1")):  # type: ignore[misc]
 class MCC(_Binary, namesake("MCC")):  # type: ignore[misc]
     """Matthews correlation. `average="macro"` is a mean over batches; "micro" pools samples."""
 
+    higher_is_better = True
     _average = Setting("macro")
     _metrics = Total()
     _holder = "_metrics"

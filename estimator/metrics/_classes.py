@@ -120,6 +120,8 @@ class _PerClass(Pooled):
 class Precision(_PerClass):
     """The share of a class's predictions that are right. `average` is as in scikit-learn."""
 
+    higher_is_better = True
+
     def __init__(
         self,
         name: str = "precision",
@@ -139,6 +141,8 @@ class Precision(_PerClass):
 
 class Recall(_PerClass):
     """The share of a class's samples that are found. `average` is as in scikit-learn."""
+
+    higher_is_better = True
 
     def __init__(
         self,
@@ -160,6 +164,7 @@ class Recall(_PerClass):
 class Fbeta(_PerClass):
     """Precision and recall in one, with recall `beta` times as important."""
 
+    higher_is_better = True
     beta = Setting(1.0)
 
     def __init__(
@@ -186,6 +191,7 @@ class Fbeta(_PerClass):
 class ConfusionMatrix(Pooled):
     """Counts as an integer array, with a row for each label and a column for each prediction."""
 
+    higher_is_better = None
     threshold = Setting()
     axis = Setting(1)
     num_classes = Setting()
@@ -218,6 +224,7 @@ class ConfusionMatrix(Pooled):
 class PCC(Compiled, namesake("PCC")):  # type: ignore[misc]
     """Matthews correlation for any number of classes, pooled over all samples."""
 
+    higher_is_better = True
     axis = Setting(1)
     k = Total()
     lcm = Total()

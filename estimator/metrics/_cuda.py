@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._metrics import Kernel, Rule
-from .._mxnet import mx
+from .._mxnet import LIBRARY, mx
 from ._plan import Plan
 
 # In float64s: the sizes of Header and Scratch in scan.cuh.
@@ -88,7 +88,7 @@ def _function(name: str, types: tuple[int, int]) -> ctypes.c_void_p:
     flags = [*types, _FLOAT64, _FLOAT64, *(_FLOAT64 if real else _INT64 for real in _ARE_FLOATS)]
     ints, handle = ctypes.c_int * len(flags), ctypes.c_void_p()
     are_arrays, are_only_read = ints(1, 1, 1, 1), ints(1, 1)
-    status = mx.base._LIB.MXRtcCudaKernelCreate(
+    status = LIBRARY.MXRtcCudaKernelCreate(
         module.handle,
         b"update",
         len(flags),
@@ -120,6 +120,6 @@ class Launcher:
         """`arrays` are the labels, predictions, state and scratch. MXNet copies the arguments."""
         self._arguments[:4] = [array.handle for array in arrays]
         self._scalars[0].value = offset
-        call = mx.base._LIB.MXRtcCudaKernelCall
+        call = LIBRARY.MXRtcCudaKernelCall
         for function in self._functions:
             mx.base.check_call(call(function, device, self._arguments, *self._extents))

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._mxnet import mx
 from .._mxnet.arrays import from_numpy
+from .._mxnet.types import Array, Context
 from ._cuda import HEADER, SCRATCH, Launcher, Twin
 
 # MXNet's launches are not safe from two threads at once, and a read must not overtake one.
@@ -26,13 +27,13 @@ class Partial(NamedTuple):
     failure: Exception | None = None
 
 
-def copied_to(context: Any, array: Any) -> Any:
+def copied_to(context: Context, array: Array) -> Any:
     """A plain copy, queued without a wait, and unknown to autograd."""
     with mx.autograd.pause(), mx.np_shape(True):  # or an array without axes has no shape
         return array.as_nd_ndarray().copyto(context)
 
 
-def to_host(array: Any) -> Any:
+def to_host(array: Array) -> Any:
     """A copy that the C kernels can read."""
     if array.context.device_type == "gpu":
         return copied_to(mx.cpu(), array)
@@ -43,7 +44,7 @@ def to_host(array: Any) -> Any:
 class _DeviceAccumulator:
     """One array of sums, after the header that the kernels keep. They begin at index `start`."""
 
-    def __init__(self, twin: Twin, size: int, start: int, context: Any) -> None:
+    def __init__(self, twin: Twin, size: int, start: int, context: Context) -> None:
         self._stored_as, self._start = twin.stored_as, start
         with mx.autograd.pause():
             self.state = from_numpy(np.zeros(HEADER + size), context)  # a copy, and no kernel

@@ -16,6 +16,7 @@ from ._plan import Plan, Shape, scores
 class Loss(Compiled, mx_metric.Loss):
     """The mean of the values given as predictions, summed in float64."""
 
+    higher_is_better = False
     _labelled = False
 
     def update(self, _: Any, preds: Any) -> None:
@@ -114,6 +115,8 @@ class _Entropy(_LogLoss):
 class CrossEntropy(_Entropy, namesake("CrossEntropy")):  # type: ignore[misc]
     """The mean of -log(p + eps), where p is the probability given to the label."""
 
+    higher_is_better = False
+
     def __init__(
         self,
         eps: float = 1e-12,
@@ -132,6 +135,8 @@ class CrossEntropy(_Entropy, namesake("CrossEntropy")):  # type: ignore[misc]
 class NegativeLogLikelihood(_Entropy, namesake("NegativeLogLikelihood")):  # type: ignore[misc]
     """`CrossEntropy` under its other name."""
 
+    higher_is_better = False
+
     def __init__(
         self,
         eps: float = 1e-12,
@@ -149,6 +154,8 @@ class NegativeLogLikelihood(_Entropy, namesake("NegativeLogLikelihood")):  # typ
 
 class Perplexity(_LogLoss, namesake("Perplexity")):  # type: ignore[misc]
     """The exponential of the cross-entropy, over the labels other than `ignore_label`."""
+
+    higher_is_better = False
 
     def __init__(
         self,

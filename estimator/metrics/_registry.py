@@ -5,23 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any
 
-from .._mxnet import mx_metric, namesake
-from ._accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
-from ._auc import AUC
-from ._binary import F1, MCC
-from ._classes import PCC, ConfusionMatrix, Fbeta, Precision, Recall
-from ._losses import CrossEntropy, Loss, NegativeLogLikelihood, Perplexity
-from ._regression import (
-    MAE,
-    MSE,
-    R2,
-    RMSE,
-    MeanCosineSimilarity,
-    MeanPairwiseDistance,
-    PearsonCorrelation,
-)
+from .._checks import is_from_package
+from .._mxnet import mx_metric
+from .._mxnet.types import Metric
+from ._base import REGISTRY, Compiled
 
 
 class CompositeEvalMetric(mx_metric.CompositeEvalMetric):
@@ -29,14 +19,14 @@ class CompositeEvalMetric(mx_metric.CompositeEvalMetric):
 
     def __init__(
         self,
-        metrics: Iterable[Any] | None = None,
+        metrics: Iterable[Metric] | None = None,
         name: str = "composite",
         output_names: Any = None,
         label_names: Any = None,
     ) -> None:
         super().__init__([create(each) for each in metrics or []], name, output_names, label_names)
 
-    def add(self, metric: Any) -> None:
+    def add(self, metric: Metric) -> None:
         super().add(create(metric))
 
     def get(self) -> tuple[list[str], list[Any]]:
@@ -46,16 +36,16 @@ class CompositeEvalMetric(mx_metric.CompositeEvalMetric):
         return _unzipped(metric.get_global_name_value() for metric in self.metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        with compiled(self.metrics):
+        with as_compiled(self.metrics):
             return {"metrics": [metric.state_dict() for metric in self.metrics]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        with compiled(self.metrics):
+        with as_compiled(self.metrics):
             for metric, part in self._paired_with(state["metrics"]):
                 metric.load_state_dict(part)
 
     def merge(self, other: CompositeEvalMetric) -> CompositeEvalMetric:
-        with compiled([*self.metrics, *other.metrics]):
+        with as_compiled([*self.metrics, *other.metrics]):
             for metric, part in self._paired_with(other.metrics):
                 metric.merge(part)
         return self
@@ -74,19 +64,33 @@ def _unzipped(groups: Iterable[list[tuple[str, Any]]]) -> tuple[list[str], list[
     return [name for name, _ in pairs], [value for _, value in pairs]
 
 
-_ALSO_IN_MXNET = (
-    *(Accuracy, TopKAccuracy, F1, MCC, PCC, Perplexity, CrossEntropy, NegativeLogLikelihood),
-    *(MAE, MSE, RMSE, PearsonCorrelation, Loss),
-)
-_NEW = (
-    *(BinaryAccuracy, Precision, Recall, Fbeta, ConfusionMatrix, AUC, R2),
-    *(MeanCosineSimilarity, MeanPairwiseDistance),
-)
-_FOR_STOCK_TYPE = {namesake(cls.__name__): cls for cls in _ALSO_IN_MXNET}
-_NEW_BY_NAME = {name: cls for cls in _NEW for name in (cls.__name__.lower(), cls().name)}
+def is_built_in(metric: Metric) -> bool:
+    """Whether its class is MXNet's or ours, and no subclass of the user's."""
+    return type(metric).__module__ == mx_metric.__name__ or is_from_package(metric)
 
 
-def create(metric: Any, *args: Any, **kwargs: Any) -> Any:
+def built_in_kind(metric: Metric) -> type[Compiled] | None:
+    """Our class of the name that the metric's class, or a base, has in MXNet or here."""
+    modules = (mx_metric.__name__, f"{__package__}.")
+    bases = (base for base in type(metric).__mro__ if base.__module__.startswith(modules))
+    return next((REGISTRY[base.__name__] for base in bases if base.__name__ in REGISTRY), None)
+
+
+def _in_place_of(stock: type) -> type[Compiled] | None:
+    ours = REGISTRY.get(stock.__name__)
+    return ours if ours is not None and stock in ours.__bases__ else None
+
+
+@cache
+def _new_by_name() -> dict[str, type[Compiled]]:
+    """Those that MXNet 1 lacks, by their classes' names and by their default names."""
+    new = [
+        cls for name, cls in REGISTRY.items() if [x.__name__ for x in cls.__mro__].count(name) == 1
+    ]
+    return {name: cls for cls in new for name in (cls.__name__.lower(), cls().name)}
+
+
+def create(metric: Metric, *args: Any, **kwargs: Any) -> Any:
     """As `mx.metric.create`, but a name or a config gives the compiled metric."""
     if isinstance(metric, list):
         return CompositeEvalMetric([create(each, *args, **kwargs) for each in metric])
@@ -99,25 +103,26 @@ def create(metric: Any, *args: Any, **kwargs: Any) -> Any:
         return create(**metric)
     if isinstance(metric, str):
         stock = mx_metric.registry.get_registry(mx_metric.EvalMetric).get(metric.lower())
-        ours = {**_FOR_STOCK_TYPE, mx_metric.CompositeEvalMetric: CompositeEvalMetric}
-        if cls := ours.get(stock) if stock else _NEW_BY_NAME.get(metric.lower()):
+        if stock is mx_metric.CompositeEvalMetric:
+            return CompositeEvalMetric(*args, **kwargs)
+        if cls := _in_place_of(stock) if stock else _new_by_name().get(metric.lower()):
             return cls(*args, **kwargs)
     return mx_metric.create(metric, *args, **kwargs)
 
 
 @contextmanager
-def compiled(metrics: Iterable[Any]) -> Iterator[None]:
+def as_compiled(metrics: Iterable[Metric]) -> Iterator[None]:
     """Lend MXNet's own metric objects our classes, so that they stay the user's objects."""
     with ExitStack() as stack:
         for metric in metrics:
-            cls = _FOR_STOCK_TYPE.get(type(metric))
+            cls = _in_place_of(type(metric))
             if cls is not None and "update" not in vars(metric):
                 stack.enter_context(_lent(metric, cls))
         yield
 
 
 @contextmanager
-def _lent(metric: Any, cls: type) -> Iterator[None]:
+def _lent(metric: Metric, cls: type) -> Iterator[None]:
     metric._lent_by, metric.__class__ = type(metric), cls
     try:
         yield
@@ -125,5 +130,5 @@ def _lent(metric: Any, cls: type) -> Iterator[None]:
     finally:
         with suppress(Exception):  # anything left to raise would hide the error under way
             metric._settle()
-        metric.__class__ = vars(metric).pop("_lent_by")
-        vars(metric).pop("_accumulator", None)
+        metric.__class__ = metric.__dict__.pop("_lent_by")
+        metric.__dict__.pop("_accumulator", None)

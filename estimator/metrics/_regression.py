@@ -9,7 +9,7 @@ import numpy as np
 
 from .._metrics import Kernel
 from .._mxnet import namesake
-from ._base import Compiled, Setting, Total, added, one_of
+from ._base import COUNTS, Compiled, Setting, Total, added, one_of
 from ._moments import merged_moments, merged_spread
 from ._plan import Plan, Shape, along_axis, elementwise, mismatch, same_layout
 from ._pooled import Pooled
@@ -53,6 +53,7 @@ class _Error(Compiled):
 class MAE(_Error, namesake("MAE")):  # type: ignore[misc]
     """Mean absolute error. `average="macro"` is a mean over batches; "micro" pools samples."""
 
+    higher_is_better = False
     _power = 1
 
     def __init__(
@@ -70,6 +71,8 @@ class MAE(_Error, namesake("MAE")):  # type: ignore[misc]
 class MSE(_Error, namesake("MSE")):  # type: ignore[misc]
     """Mean squared error. `average="macro"` is a mean over batches; "micro" pools samples."""
 
+    higher_is_better = False
+
     def __init__(
         self,
         name: str = "mse",
@@ -85,6 +88,7 @@ class MSE(_Error, namesake("MSE")):  # type: ignore[misc]
 class RMSE(_Error, namesake("RMSE")):  # type: ignore[misc]
     """Root mean squared error. `average="macro"` is a mean over batches; "micro" pools samples."""
 
+    higher_is_better = False
     _rooted = True
 
     def __init__(
@@ -111,6 +115,7 @@ class RMSE(_Error, namesake("RMSE")):  # type: ignore[misc]
 class PearsonCorrelation(Compiled, namesake("PearsonCorrelation")):  # type: ignore[misc]
     """Linear correlation. `average="macro"` is a mean over batches; "micro" pools samples."""
 
+    higher_is_better = True
     average = Setting("macro")
     # MXNet's names for the pooled moments, in the order of `merged_moments`.
     _MOMENTS = ("_label_nums", "_mean_l", "_mean_p", "_sse_l", "_sse_p", "_conv")
@@ -119,7 +124,7 @@ class PearsonCorrelation(Compiled, namesake("PearsonCorrelation")):  # type: ign
     @property
     def _state(self) -> tuple[str, ...]:  # type: ignore[override]
         pooled = (*self._MOMENTS, "_pred_nums")
-        return Compiled._state + (() if self.average == "macro" else pooled)
+        return COUNTS + (() if self.average == "macro" else pooled)
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         return elementwise(Kernel.CORRELATION, label, pred)
@@ -133,7 +138,7 @@ class PearsonCorrelation(Compiled, namesake("PearsonCorrelation")):  # type: ign
                 self._pool(moments)
 
     def _merge(self, other: Any) -> None:
-        for name in Compiled._state:
+        for name in COUNTS:
             self._write(name, self._read(name) + other._read(name))
         if self.average != "macro":
             self._pool([other._read(name) for name in self._MOMENTS])
@@ -147,6 +152,7 @@ class PearsonCorrelation(Compiled, namesake("PearsonCorrelation")):  # type: ign
 class R2(Pooled):
     """The share of the labels' variance that is explained, averaged over the last axis' outputs."""
 
+    higher_is_better = True
     _outputs = 0
 
     def __init__(self, name: str = "r2", output_names: Any = None, label_names: Any = None) -> None:
@@ -195,6 +201,7 @@ class R2(Pooled):
 class MeanCosineSimilarity(Compiled):
     """The mean cosine between the label's and the prediction's vectors along `axis`."""
 
+    higher_is_better = True
     eps = Setting(1e-12)
     axis = Setting(-1)
 
@@ -218,6 +225,7 @@ class MeanCosineSimilarity(Compiled):
 class MeanPairwiseDistance(Compiled):
     """The mean `p`-norm of the difference between each sample's label and prediction."""
 
+    higher_is_better = False
     p = Setting(2)
 
     def __init__(

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._checks import warn
 from .._metrics import Kernel, Rule, sums_on_host
 from .._mxnet import mx
 from .._mxnet.arrays import from_numpy
+from .._mxnet.types import Context
 from ._cuda import TYPE_NAMES, Launcher, has_nvrtc, twin_of
 from ._device import LOCK, DeviceSums, Partial, copied_to
 from ._plan import Plan
@@ -51,12 +52,11 @@ def route_for(plan: Plan, types: tuple[int, int], label: Any, pred: Any) -> Rout
             is_first_fault = not any(_verdicts.values())
             _verdicts[key] = fault = _fault_in_first_use(plan, types, context)
             if fault and is_first_fault:
-                warnings.warn(
+                warn(
                     f"A CUDA kernel for metrics {fault}. Metrics whose kernels fail stay right, "
                     "and are slower: their arrays are copied to the host. Check NVIDIA's driver "
                     f"with python -m estimator --info, or set {_SWITCH}=0 to copy without trying.",
                     RuntimeWarning,
-                    stacklevel=3,
                 )
         if _verdicts[key]:
             return None
@@ -64,7 +64,7 @@ def route_for(plan: Plan, types: tuple[int, int], label: Any, pred: Any) -> Rout
     return Route(launcher, context.device_id, label_context != context, pred_context != context)
 
 
-def describe(context: Any) -> str:
+def describe(context: Context) -> str:
     """The route that accuracy takes on this GPU, found by trying it."""
     plan = Plan(Kernel.TOP_K, 1, _SAMPLE_CLASSES, pred_rule=Rule.ARGMAX, number=1)
     reason = _why_no_kernels()
@@ -79,7 +79,7 @@ def _why_no_kernels() -> str | None:
     return None if has_nvrtc() else "this MXNet was built without NVRTC"
 
 
-def _fault_in_first_use(plan: Plan, types: tuple[int, int], context: Any) -> str | None:
+def _fault_in_first_use(plan: Plan, types: tuple[int, int], context: Context) -> str | None:
     """Run the plan's kernels and its C kernel on one small input, and compare."""
     plan, label, pred = _sample(plan, types)
     expected, sums = Partial(*sums_on_host(plan, label, pred)), DeviceSums()

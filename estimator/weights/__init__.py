@@ -11,9 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._io import atomic, params_file
-from .._mxnet import mx
-from .._mxnet.parameters import distinct_arrays, distinct_parameters, structural_names
+from .._mxnet.parameters import (
+    arrays_of,
+    distinct_arrays,
+    distinct_parameters,
+    is_sparse,
+    load_value,
+    mean_value,
+    structural_names,
+    trainer_of,
+)
 from .._mxnet.trainers import master_copies
+from .._mxnet.types import Block, Parameter
 from . import _matching
 from ._formats import Listing, Stored, format_of
 
@@ -29,12 +38,12 @@ class Report(NamedTuple):
     mismatched: dict[str, str]  # in both, with the reason that it did not fit
 
 
-def save(net: Any, path: str | os.PathLike[str]) -> None:
+def save(net: Block, path: str | os.PathLike[str]) -> None:
     """Write the weights under their structural names. The file is replaced whole or not at all."""
     path, arrays = Path(path), {}
     _, write = format_of(path)
     for name, parameter in distinct_parameters(net).items():
-        if parameter._data is None:
+        if not arrays_of(parameter):
             raise ValueError(f"{name} has no value yet. Initialise the net and run it once.")
         arrays[name] = _value(parameter)
     with atomic.replacing(path) as staged:
@@ -42,7 +51,7 @@ def save(net: Any, path: str | os.PathLike[str]) -> None:
 
 
 def load(
-    net: Any,
+    net: Block,
     path: str | os.PathLike[str],
     *,
     match: str | None = None,
@@ -69,18 +78,18 @@ def load(
     return _apply(report, values, skip, str(path))
 
 
-def _copy(net: Any, source: Any, match: str | None, skip: bool) -> Report:
+def _copy(net: Block, source: Any, match: str | None, skip: bool) -> Report:
     """`load`, from another net."""
     parameters = distinct_parameters(source).items()
-    arrays = {name: _value(each) for name, each in parameters if each._data is not None}
+    arrays = {name: _value(each) for name, each in parameters if arrays_of(each)}
     listing = {name: Stored(array.shape, array.view) for name, array in arrays.items()}
     return _apply(*_plan(net, listing, match or "name", skip, False), skip, "the source net")
 
 
-def _value(parameter: Any) -> np.ndarray:
+def _value(parameter: Parameter) -> np.ndarray:
     """The mean over devices, which would round values that are alike on all."""
     first, *others = distinct_arrays(parameter)
-    return (parameter._reduce() if others or parameter._stype != "default" else first).asnumpy()
+    return (mean_value(parameter) if others or is_sparse(parameter) else first).asnumpy()
 
 
 @contextmanager
@@ -97,7 +106,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _plan(
-    net: Any, listing: Listing, match: str | None, skip: bool, tensorflow: bool
+    net: Block, listing: Listing, match: str | None, skip: bool, tensorflow: bool
 ) -> tuple[Report, dict[Any, np.ndarray]]:
     parameters = distinct_parameters(net)
     if match == "order" or (match is None and _matching.is_positional(listing)):
@@ -144,8 +153,8 @@ def _apply(report: Report, values: dict[Any, np.ndarray], skip: bool, source: st
             "or layout='tensorflow' for TensorFlow's kernels."
         )
     for parameter, array in values.items():
-        parameter._load_init(params_file.as_mxnet(array), None)
-        if isinstance(parameter._trainer, mx.gluon.Trainer):  # or its next step would undo this
-            for master in master_copies(parameter._trainer, parameter):
+        load_value(parameter, params_file.as_mxnet(array))
+        if trainer := trainer_of(parameter):  # or its next step would undo this
+            for master in master_copies(trainer, parameter):
                 master[:] = array
     return report

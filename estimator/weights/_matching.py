@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from .._mxnet import mx
+from .._mxnet.blocks import convolution_settings
 from .._mxnet.parameters import distinct_parameters, structural_names
+from .._mxnet.types import Block
 
 _TENSORFLOW_NAMES = {
     "kernel": "weight",
@@ -40,7 +42,7 @@ def _without_counters(names: Iterable[str]) -> dict[str, str]:
     return {name: "_".join(parts) for name, parts in tokens.items()}
 
 
-def by_name(net: Any, stored: list[str], tensorflow: bool) -> dict[str, str]:
+def by_name(net: Block, stored: list[str], tensorflow: bool) -> dict[str, str]:
     """From the net's structural names to the file's."""
     own = {parameter: name for name, parameter in distinct_parameters(net).items()}
     if stored and all(name.startswith(("arg:", "aux:")) for name in stored):  # from `export`
@@ -62,20 +64,20 @@ def by_name(net: Any, stored: list[str], tensorflow: bool) -> dict[str, str]:
     return pairs
 
 
-def from_tensorflow(net: Any) -> dict[Any, Callable[[np.ndarray], np.ndarray]]:
+def from_tensorflow(net: Block) -> dict[Any, Callable[[np.ndarray], np.ndarray]]:
     """For each kernel, what turns TensorFlow's (..., in, out) into MXNet's (out, in, ...)."""
     conversions: dict[Any, Callable[[np.ndarray], np.ndarray]] = {}
 
-    def visit(block: Any) -> None:
+    def visit(block: Block) -> None:
         if isinstance(block, mx.gluon.nn.Dense):
             conversions[block.weight] = np.transpose
-        elif isinstance(block, mx.gluon.nn.conv_layers._Conv):
-            groups, last = block._kwargs["num_group"], block._kwargs["layout"].endswith("C")
+        elif settings := convolution_settings(block):
+            channels, groups, last = *settings[:2], settings[2].endswith("C")
 
             def convert(kernel: np.ndarray) -> np.ndarray:
                 if kernel.ndim < 3:
                     return kernel
-                if 1 < groups == kernel.shape[-2] and kernel.shape[-1] != block._channels:
+                if 1 < groups == kernel.shape[-2] and kernel.shape[-1] != channels:
                     kernel = kernel.reshape(*kernel.shape[:-2], 1, -1)  # depthwise
                 return np.moveaxis(kernel, -1, 0) if last else np.moveaxis(kernel, (-1, -2), (0, 1))
 

@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from estimator._io import codec
 from estimator._checkpoints import store
+from estimator._io import codec
 
 from support import (
     Crash,

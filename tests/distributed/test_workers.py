@@ -39,9 +39,9 @@ FAILURES = {
     "failure_in_data": "ZeroDivisionError",
     "failure_after_resume": "ZeroDivisionError",
     "failure_before_thawing": "ZeroDivisionError",
-    "interrupt_in_a_talk": "KeyboardInterrupt",
+    "interrupt_in_an_exchange": "KeyboardInterrupt",
     "failure_in_engine": "MXNetError",
-    "failure_in_engine_before_a_talk": "MXNetError",
+    "failure_in_engine_before_an_exchange": "MXNetError",
 }
 pytestmark = pytest.mark.xdist_group("workers")
 
@@ -78,7 +78,7 @@ def single(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[2, 3])
 def team(request, tmp_path_factory):
-    scenarios = [*MATCHED, "time_limit", "extended", "talks", *FAILURES, "after_failures"]
+    scenarios = [*MATCHED, "time_limit", "extended", "exchanges", *FAILURES, "after_failures"]
     return results(tmp_path_factory.mktemp("team"), ENGINE, request.param, *scenarios)
 
 
@@ -111,8 +111,8 @@ def test_an_epoch_that_a_longer_limit_reopens_counts_each_sample_once(team):
     assert {worker["extended"] for worker in team} == {48}
 
 
-def test_workers_talk_once_in_16_batches(team):
-    one_batch, sixty_five = team[0]["talks"]
+def test_workers_exchange_once_in_16_batches(team):
+    one_batch, sixty_five = team[0]["exchanges"]
     assert sixty_five - one_batch == 4
 
 

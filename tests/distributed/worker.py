@@ -168,7 +168,7 @@ def dropped_samples(job):
     return job.fit(train=loader)
 
 
-def talks(job):
+def exchanges(job):
     counts = []
     for batches in (1, 65):
         with mock.patch.object(allgather, "gather", wraps=allgather.gather) as gather:
@@ -204,7 +204,7 @@ class Failing(gluon.data.SimpleDataset):
         return super().__getitem__(index) if index < 40 or RANK < SIZE - 1 else 1 / 0
 
 
-# With no handler of the user's own, the others are many steps from a talk.
+# With no handler of the user's own, the others are many steps from a exchange.
 
 
 def failure_in_data(job, *listed):
@@ -234,7 +234,7 @@ def failure_in_engine(job, at=3):
         return failed(job, train=job.loader(480))
 
 
-def failure_in_engine_before_a_talk(job):
+def failure_in_engine_before_an_exchange(job):
     return failure_in_engine(job, at=16)
 
 
@@ -249,7 +249,7 @@ def failure_before_thawing(job):
     return failed(job, handlers.on("batch_begin")(thaw))  # the next run must thaw the last one's
 
 
-def interrupt_in_a_talk(job):
+def interrupt_in_an_exchange(job):
     total = allgather._total
 
     def interrupted(engine, length, *arguments):

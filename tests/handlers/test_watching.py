@@ -1,5 +1,6 @@
 """Functions as handlers, further validation sets, statistics, the bar and the files."""
 
+import contextlib
 import io
 import logging
 import re
@@ -106,19 +107,13 @@ def test_the_bar_stays_below_the_log_lines_and_is_released(crash):
     terminal, est = Terminal(), build()
     console = logging.StreamHandler(terminal)
     est.logger.addHandler(console)
-    try:
-        est.fit(
-            loader(),
-            loader(),
-            2,
-            [handlers.ProgressHandler(0, terminal), CrashAt(6 if crash else 99)],
-        )
-    except Crash:
-        assert crash
+    listed = [handlers.ProgressHandler(0, terminal), CrashAt(6 if crash else 99)]
+    with pytest.raises(Crash) if crash else contextlib.nullcontext():
+        est.fit(loader(), loader(), 2, listed)
     screen = terminal.screen()
     bars = [line for line in screen if "batch/s" in line]
     assert len(bars) == 1
-    assert re.match(r"Epoch 1: +(75|100)%", bars[0])
+    assert re.match(f"Epoch 1: +{75 if crash else 100}%", bars[0])
     assert len([line for line in screen if line]) == len(est.lines) + 1
     assert console.stream is terminal
 

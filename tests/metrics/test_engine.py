@@ -9,21 +9,7 @@ import pytest
 
 from estimator import metrics
 
-from support import loader, output_of
-
-gate = threading.Event()
-
-
-class Gated(mx.operator.CustomOp):
-    def forward(self, is_train, req, in_data, out_data, aux):
-        gate.wait(20)
-        self.assign(out_data[0], req[0], in_data[0])
-
-
-@mx.operator.register("gated")
-class GatedProperties(mx.operator.CustomOpProp):
-    def create_operator(self, ctx, shapes, dtypes):
-        return Gated()
+from support import gate, loader, output_of
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from ..._mxnet import NDArray, amp_is_on, mx
-from ..._mxnet.unmodified import enabled, untouched
+from ..._mxnet.types import Array, Block
+from ..._mxnet.unmodified import untouched
 
 _losses = mx.gluon.loss
 # The losses whose graph gives the very values and gradients of their step-by-step form.
@@ -37,7 +38,7 @@ def _graph(
     return mx.nd.CachedOp(graph, flags), [int(name) for name in graph.list_inputs()]
 
 
-def _cached(loss: Any, arguments: list[Any]) -> tuple[Any, list[int]] | None:
+def _cached(loss: Any, arguments: list[Array]) -> tuple[Any, list[int]] | None:
     kind: Any = type(loss)
     state = vars(loss)
     if (
@@ -58,13 +59,13 @@ def _cached(loss: Any, arguments: list[Any]) -> tuple[Any, list[int]] | None:
     return _graph(kind, settings, len(arguments), _would_be_fused(arguments[0]))
 
 
-def _would_be_fused(array: Any) -> bool:
+def _would_be_fused(array: Array) -> bool:
     """On a GPU MXNet fuses a graph unless it is inlined, and fused kernels round otherwise."""
     return array.context.device_type == "gpu"
 
 
-def apply_loss(estimator: Any, loss: Any, arguments: list[Any]) -> Any:
-    cached = _cached(loss, arguments) if enabled(estimator) else None
+def apply_loss(loss: Block, arguments: list[Array], fast: bool) -> Any:
+    cached = _cached(loss, arguments) if fast else None
     if cached is not None:
         operator, order = cached
         try:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from ..._mxnet import NDArray, mx
-from ..._mxnet.unmodified import enabled, untouched
+from ..._mxnet.types import Array, Block
+from ..._mxnet.unmodified import untouched
 
 _is_plain = untouched(mx.gluon.HybridBlock, "__call__", "forward", "_call_cached_op", exact=False)
 
 
-def apply_net(estimator: Any, net: Any, inputs: tuple[Any, ...]) -> Any:
+def apply_net(net: Block, inputs: tuple[Array, ...], fast: bool) -> Any:
     if not (
-        enabled(estimator)
+        fast
         and _is_plain(net)
         and net._active
         and net._cached_op is not None

@@ -14,9 +14,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..._mxnet import mx
+from ..._mxnet import LIBRARY, mx
+from ..._mxnet.arrays import arrays_in
+from ..._mxnet.types import Optimizer, Trainer
 from ..._mxnet.unmodified import untouched
-from ..shards import arrays_in
 
 _SGD, _ADAM, _TRAINER = mx.optimizer.SGD, mx.optimizer.Adam, mx.gluon.Trainer
 _is_plain_trainer = untouched(_TRAINER, "step", "_update", "_allreduce_grads")
@@ -53,13 +54,13 @@ _plans: WeakKeyDictionary[Any, _Plan] = WeakKeyDictionary()
 @cache
 def _operator(name: str) -> ctypes.c_void_p:
     handle = ctypes.c_void_p()
-    mx.base.check_call(mx.base._LIB.NNGetOpHandle(name.encode(), ctypes.byref(handle)))
+    mx.base.check_call(LIBRARY.NNGetOpHandle(name.encode(), ctypes.byref(handle)))
     return handle
 
 
 def invoke(name: str, call: _Call, options: dict[bytes, Any]) -> None:
     strings = ctypes.c_char_p * len(options)
-    status = mx.base._LIB.MXImperativeInvoke(
+    status = LIBRARY.MXImperativeInvoke(
         _operator(name),
         len(call.inputs),
         call.inputs,
@@ -78,7 +79,7 @@ def _call(positions: list[int], members: list[list[Any]]) -> _Call:
     return _Call(positions, inputs, mx.base.c_handle_array([arrays[0] for arrays in chosen]))
 
 
-def _groups(trainer: Any, device: int, states_each: int, size: int) -> list[_Group] | None:
+def _groups(trainer: Trainer, device: int, states_each: int, size: int) -> list[_Group] | None:
     updater, members = trainer._updaters[device], {}
     for index, parameter in enumerate(trainer._params):
         if parameter._grad_req != "null":
@@ -103,7 +104,7 @@ def _groups(trainer: Any, device: int, states_each: int, size: int) -> list[_Gro
     return groups
 
 
-def _plan(trainer: Any, states_each: int, size: int) -> _Plan:
+def _plan(trainer: Trainer, states_each: int, size: int) -> _Plan:
     held = [each for p in trainer._params for each in (p._data, p._grad)]
     for updater in trainer._updaters:
         held += updater.states.values()
@@ -122,7 +123,7 @@ def _plan(trainer: Any, states_each: int, size: int) -> _Plan:
     return plan
 
 
-def _sgd(optimizer: Any, group: _Group, options: dict[bytes, Any]) -> None:
+def _sgd(optimizer: Optimizer, group: _Group, options: dict[bytes, Any]) -> None:
     optimizer._update_count(group.indices)
     rates, decays = optimizer._get_lrs(group.indices), optimizer._get_wds(group.indices)
     name = "multi_sgd_update"
@@ -135,7 +136,7 @@ def _sgd(optimizer: Any, group: _Group, options: dict[bytes, Any]) -> None:
         invoke(name, call, options)
 
 
-def _adam(optimizer: Any, group: _Group, options: dict[bytes, Any]) -> None:
+def _adam(optimizer: Optimizer, group: _Group, options: dict[bytes, Any]) -> None:
     index = group.indices[0]
     optimizer._update_count(index)
     beta1, beta2, count = optimizer.beta1, optimizer.beta2, optimizer._index_update_count[index]
@@ -146,12 +147,12 @@ def _adam(optimizer: Any, group: _Group, options: dict[bytes, Any]) -> None:
 
 
 def _all_fresh(weights: list[Any]) -> bool:
-    read, fresh = mx.base._LIB.MXNDArrayGetGradState, ctypes.c_int()
+    read, fresh = LIBRARY.MXNDArrayGetGradState, ctypes.c_int()
     out = ctypes.byref(fresh)
     return all(read(handle, out) == 0 and fresh.value for handle in weights)
 
 
-def step(trainer: Any, batch_size: float) -> bool:
+def fast_step(trainer: Trainer, batch_size: float) -> bool:
     """Take the step, or return False with nothing changed."""
     if not _is_plain_trainer(trainer) or hasattr(trainer, "_amp_loss_scaler"):
         return False
@@ -171,7 +172,7 @@ def step(trainer: Any, batch_size: float) -> bool:
     optimizer.rescale_grad = trainer._scale / batch_size
     trainer._allreduce_grads()
     for handle in plan.weights:
-        mx.base._LIB.MXNDArraySetGradState(handle, 0)
+        LIBRARY.MXNDArraySetGradState(handle, 0)
     options = {b"rescale_grad": optimizer.rescale_grad}
     if optimizer.clip_gradient:
         options[b"clip_gradient"] = optimizer.clip_gradient

@@ -1,0 +1,76 @@
+"""One pass over evaluation data, during a run or outside one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from .._mxnet.throttle import Throttle
+from .._mxnet.types import Batch, Data
+from .._run.dispatch import Dispatcher, traits_of
+from .._run.state import Evaluation, Run
+from .._run.tracker import tracker_for
+from ..data._source import Source
+from ..metrics._registry import as_compiled
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+
+def evaluate(
+    estimator: Estimator, run: Run, evaluation: Evaluation, source: Source, handlers: Dispatcher
+) -> dict[str, Any]:
+    tracker, throttle = tracker_for(estimator, evaluation.name), Throttle(estimator.fast_paths)
+    with (
+        _under_way(run, evaluation),
+        handlers.told_of_errors(),
+        as_compiled(tracker.metrics),
+        tracker.sharing_loss(handlers.metrics_fed_first()),
+        run.handlers.evaluated_weights(),
+    ):
+        for metric in tracker.metrics:
+            metric.reset()
+        run.handlers.evaluation_begin(run)
+        handlers.epoch_begin()
+        source.share_order(evaluation.workers)
+        for batch in _batches(run, source):
+            handlers.batch_begin(batch)
+            _, label, pred, loss = estimator.evaluate_batch(batch, evaluation.batch_axis)
+            tracker.update(label, pred, loss)
+            handlers.batch_end(batch, label, pred, loss)
+            run.handlers.evaluation_batch(run)
+            throttle.add(loss)
+            evaluation.workers.tick()
+            run.workers.tick()
+        tracker.merge(evaluation.workers)
+        handlers.epoch_end()
+        if run.active and _is_validation(run, source.data):
+            run.record(tracker.values())
+            if run.validation is not None:
+                run.validation.is_recorded = True
+        run.handlers.evaluation_end(run)
+        return {name: value for name, (_, value) in tracker.readings().items()}
+
+
+@contextmanager
+def _under_way(run: Run, evaluation: Evaluation) -> Iterator[None]:
+    outer, run.evaluation = run.evaluation, evaluation
+    try:
+        yield
+    finally:
+        run.evaluation = outer
+
+
+def _batches(run: Run, source: Source) -> Iterator[Batch]:
+    """An evaluation cannot be paused, so it goes on after a signal."""
+    if run.interrupts.are_caught:
+        return source.batches_despite_signals(run.interrupts.until_signal)
+    return source.batches()
+
+
+def _is_validation(run: Run, data: Data) -> bool:
+    """Beside a validation handler, what another handler evaluates is something else."""
+    validators = [each for each in run.handlers if traits_of(each).role == "validation"]
+    sets = [getattr(handler, "val_data", data) for handler in validators]
+    return run.validation is not None or not sets or any(each is data for each in sets)

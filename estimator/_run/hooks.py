@@ -1,0 +1,96 @@
+"""What our own handlers can do and declare, beyond the six events that MXNet's have."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from .._io.arguments import RemembersArguments
+from .._mxnet.types import Metric
+from .position import Limits
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+    from .state import Run
+
+Role = Literal["checkpoints", "validation"]
+
+
+@dataclass(frozen=True)
+class Traits:
+    runs_user_code: bool = False
+    # Whether its batch events are called on a worker that has run out of batches. The default is
+    # yes for our own classes, and no for their subclasses.
+    runs_when_idle: bool | None = None
+    only_reports: bool = False  # a run resumes alike whether or not it has had its turn
+    takes_the_step: bool = False  # by our own code, which weighs the workers' gradients
+    replaces_default: bool = True  # of its kind
+    sets_weights: bool = False  # as the run starts or finishes, for other handlers to build on
+    stop_is_final: bool = False  # when its epoch_end returns true
+    role: Role | None = None
+    schedule: tuple[Any, ...] | None = None  # workers share a role if their schedules are alike
+    validates_on_schedule: bool = False
+
+
+class Hooks(RemembersArguments):
+    """A base of all our handlers, listed last so that it upsets no order of a subclass' bases.
+
+    The hooks must bear a subclass that skips `__init__` or `train_begin`.
+    """
+
+    _handler_traits: Any = Traits()  # or a property that gives them
+
+    # The loop calls these, in this order.
+
+    def _run_setup(self, estimator: Estimator, run: Run) -> None:
+        """Before any `train_begin`."""
+
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        """After every `train_begin`, so a checkpoint has been found or not."""
+
+    def _state_restored(self, estimator: Estimator, run: Run) -> None:
+        """After a resume has called `load_state_dict`."""
+
+    def _batches_done(self, estimator: Estimator, run: Run) -> None:
+        """After an epoch's last batch, before `epoch_end`."""
+
+    def _evaluation_begin(self, estimator: Estimator, run: Run) -> None:
+        """Before the first batch of any evaluation during the run."""
+
+    def _evaluation_batch(self, estimator: Estimator, run: Run) -> None:
+        """After each of its batches."""
+
+    def _evaluation_end(self, estimator: Estimator, run: Run) -> None:
+        """Once its values are in the history."""
+
+    def _run_finishing(self, estimator: Estimator, run: Run) -> None:
+        """Before any `train_end`."""
+
+    # Other handlers ask these, through the dispatcher.
+
+    def _own_limits(self, run: Run) -> Limits:
+        return Limits()
+
+    def _allows_save(self, estimator: Estimator, run: Run) -> bool:
+        return True
+
+    def _recorded_names(self, estimator: Estimator) -> Mapping[str, Metric | None]:
+        """What it adds to the history. A name that ends in a dot stands for all that begin so."""
+        return {}
+
+    def _fed_metrics(self) -> Sequence[Metric]:
+        """Those that its `batch_end` updates."""
+        return ()
+
+    def _evaluated_weights(self) -> AbstractContextManager[None]:
+        """Puts other weights in the net for a while, such as an average, to be judged."""
+        return nullcontext()
+
+    def _has_begun(self, estimator: Estimator, run: Run) -> None:
+        """The end of a `train_begin` that needs the hooks. Its caller may not be the loop."""
+        if run.active:
+            run.handlers.adopt(self)  # a handler of the user's may be passing events on to it
+        else:
+            self._run_started(estimator, run)

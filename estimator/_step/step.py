@@ -1,0 +1,112 @@
+"""One training step, as `fit` and `train_step` both take it: the gradients, and then the update.
+
+Handlers run between the two halves, so `GradientUpdateHandler` calls the second.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._distributed import replicas
+from .._distributed.workers import IDLE
+from .._mxnet import BACKWARD_RACES, mx, trainers
+from .._mxnet.parameters import is_deferred
+from .._mxnet.types import Batch, Trainer
+from .._run.state import Run
+from . import gradients
+from .fast.optimizer import fast_step
+from .gradients import Clipping
+from .shards import zero_idle_gradients
+
+if TYPE_CHECKING:
+    from ..estimator import Estimator
+
+
+class StepResult(NamedTuple):
+    """Each has an entry for each device, or is None on a worker that has run out of batches."""
+
+    data: Any = None
+    label: Any = None
+    pred: Any = None
+    loss: Any = None
+
+
+def compute_gradients(estimator: Estimator, batch: Batch, batch_axis: int) -> StepResult:
+    if batch is IDLE:
+        return StepResult()
+    result = StepResult(*estimator.fit_batch(batch, batch_axis))
+    zero_idle_gradients(estimator.trainer, result.data)  # a fit_batch of the user's may not have
+    if BACKWARD_RACES:
+        mx.nd.waitall()
+    return result
+
+
+class Update:
+    """Turns the gradients into new weights."""
+
+    def __init__(
+        self, clipping: Clipping, skip_nonfinite: bool = False, ignore_stale_grad: bool = False
+    ) -> None:
+        self._clipping, self._skip_nonfinite = clipping, skip_nonfinite
+        self.ignore_stale_grad = ignore_stale_grad
+
+    def prepare(self, trainer: Trainer) -> None:
+        """Some settings must see the reduced gradients before any weight changes."""
+        flags = {
+            "skip_nonfinite": self._skip_nonfinite,
+            "ignore_stale_grad": self.ignore_stale_grad,
+            "AMP loss scaling": trainers.loss_scaler(trainer) is not None,
+        }
+        if options := [*self._clipping.given(), *(name for name, flag in flags.items() if flag)]:
+            trainers.update_on_devices(trainer, " and ".join(options))
+
+    def apply(self, trainer: Trainer, run: Run, size: float, fast: bool) -> bool:
+        """False if `skip_nonfinite` skipped it. `size` is what the gradients are divided by."""
+        finite, scaled = True, trainers.loss_scaler(trainer) is not None
+        if self.ignore_stale_grad:
+            gradients.even_out_stale(trainer, run.workers)
+        if self._skip_nonfinite or self._clipping.given():
+            finite = self._guarded(trainer, size, scaled)
+        elif self.ignore_stale_grad:
+            trainer.step(size, ignore_stale_grad=True)
+        elif not (fast and fast_step(trainer, size)):
+            trainer.step(size)
+        trainers.zero_added_gradients(trainer)
+        run.updates += finite and not scaled  # AMP's scaler may have skipped it, unseen
+        return finite or not self._skip_nonfinite
+
+    def _guarded(self, trainer: Trainer, size: float, scaled: bool) -> bool:
+        trainer.allreduce_grads()
+        parameters = gradients.fresh(trainer)
+        finite = not (self._skip_nonfinite or scaled) or gradients.all_finite(parameters)
+        if finite:
+            self._clipping.apply(parameters, trainers.gradient_scale(trainer) / size)
+        if finite or scaled:  # AMP's scaler skips the step itself, and lowers the scale
+            trainer.update(size, ignore_stale_grad=self.ignore_stale_grad)
+        if not finite:
+            gradients.mark_used(parameters)
+        return finite
+
+
+def update_mark(trainer: Trainer, run: Run) -> tuple[int, int]:
+    """Changes at every update, be it by `Update` or by the user's own call of the trainer."""
+    return run.updates, trainers.updates_taken(trainer)
+
+
+def infer_shapes(estimator: Estimator, batch: Batch) -> None:
+    """Finish a deferred initialisation, by a forward pass that changes nothing else."""
+    if any(map(is_deferred, trainers.parameters_of(estimator.trainer))):
+        stand_in = copy.copy(estimator)
+        stand_in.val_net, stand_in.val_loss = estimator.net, estimator.loss
+        stand_in.evaluate_batch(batch, estimator.batch_axis)
+
+
+def start_workers(estimator: Estimator, run: Run, batch: Batch) -> None:
+    """Give all workers the first one's weights. `batch` is to tell their shapes."""
+    if batch is not IDLE:
+        infer_shapes(estimator, batch)
+    if not run.resumed:
+        replicas.send_weights(run.workers, estimator)
+        replicas.send_optimizer(run.workers, estimator.trainer)
+    run.workers.start()

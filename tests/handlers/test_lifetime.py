@@ -1,0 +1,211 @@
+"""What holds for every handler, before, between and after runs."""
+
+import contextlib
+import copy
+import gc
+import inspect
+import io
+import json
+import pickle
+import re
+import warnings
+import weakref
+
+import mxnet as mx
+import numpy as np
+import pytest
+from gluonts.mx.trainer.callback import TrainingHistory
+
+from estimator import constraints, handlers, metrics
+from estimator.adapters.gluonts import CallbackHandler
+from estimator.handlers import on
+
+from support import Crash, CrashAt, arrays, assert_same_weights, build, loader, mlp, ours, weights
+
+
+@on("epoch_end")
+def decorated(est):
+    return 1
+
+
+def one(*_):
+    return 1
+
+
+def every_handler(est, folder):
+    ours.weights.save(est.net, folder / "start.npz")
+    saver = handlers.CheckpointHandler(folder, monitor="validation loss", keep_best=1)
+    return [
+        saver,
+        handlers.CheckpointAveragingHandler(saver),
+        handlers.ConstraintHandler(constraints.MaxNorm(1)),
+        handlers.EarlyStoppingHandler("validation loss", patience=9, restore_best=True),
+        handlers.GradientUpdateHandler(accumulate=2),
+        handlers.HistoryHandler(csv=folder / "history.csv"),
+        handlers.LoggingHandler(1, est.train_metrics),
+        handlers.MetricHandler(est.train_metrics),
+        handlers.ProgressHandler(),
+        handlers.ReduceLROnPlateauHandler("validation loss"),
+        handlers.ScheduleHandler("wd", one),
+        handlers.SignalHandler(),
+        handlers.StatisticsHandler(),
+        handlers.StoppingHandler(9),
+        handlers.TensorBoardHandler(folder),
+        handlers.TerminateOnNaNHandler(),
+        handlers.ThresholdHandler("validation accuracy", 2),
+        handlers.TimeLimitHandler(3600),
+        handlers.ValidationHandler(ours.Batches([arrays(4)]), name="test"),
+        handlers.WarmStartHandler(folder / "start.npz"),
+        on("batch_end")(one),
+        decorated,
+        CallbackHandler(TrainingHistory()),
+    ]
+
+
+@pytest.mark.parametrize("crash", [False, True])
+def test_after_a_run_handlers_can_be_copied_and_hold_no_loader(crash, tmp_path):
+    est, data = build(), loader()
+    est.predict(data)
+    listed, averager = every_handler(est, tmp_path), handlers.WeightAveragingHandler(eta=0)
+    assert {type(x).__name__ for x in [*listed, averager]} >= set(handlers.__all__) - {"on"}
+    for each in (listed, [averager]):
+        with pytest.raises(Crash) if crash else contextlib.nullcontext():
+            est.fit(data, data, 2, [*each, CrashAt(6 if crash else 99)])
+    held = weakref.ref(data)
+    del data
+    gc.collect()
+    assert held() is None
+    for handler in [*listed, averager]:
+        for twin in (copy.deepcopy(handler), pickle.loads(pickle.dumps(handler))):
+            assert type(twin) is type(handler)
+
+
+class Wrapper(ours.TrainBegin, ours.BatchEnd, ours.EpochEnd):
+    def __init__(self, inner):
+        for event in ("train_begin", "batch_end", "epoch_end"):
+            if hasattr(inner, event):
+                setattr(self, event, getattr(inner, event))
+
+
+def test_a_handler_works_through_one_that_passes_events_on(tmp_path):
+    def fit(epochs):
+        saver = handlers.CheckpointHandler(tmp_path, resume_from_checkpoint=True)
+        table = handlers.HistoryHandler(json=tmp_path / "history.json")
+        build().fit(loader(), None, epochs, [Wrapper(saver), Wrapper(table)])
+
+    fit(1)
+    fit(2)
+    assert (tmp_path / "model-epoch1batch7.params").exists()
+    saved = json.loads((tmp_path / "history.json").read_text())
+    assert saved["series"]["training loss"]["batches"] == [4, 8]
+
+
+@pytest.mark.parametrize("name", ours.event_handler.__all__)
+def test_a_subclass_may_skip_the_constructor_and_every_event(name):
+    events = dict.fromkeys(ours.events.EVENTS, lambda *args, **kwargs: None)
+    bare = type("Bare", (getattr(ours, name),), {"__init__": lambda self: None, **events})()
+    history = build().fit(loader(), loader(), 2, [bare, ours.EarlyStoppingHandler("training loss")])
+    assert history["training loss"].batches == [4, 8]
+
+
+class OwnUpdate(ours.GradientUpdateHandler):
+    def batch_end(self, est, *args, **kwargs):
+        est.trainer.step(8)
+
+
+class Uncounted(mx.optimizer.Optimizer):
+    def update(self, index, weight, grad, state):
+        weight -= grad
+
+
+@pytest.mark.parametrize(
+    ("update", "optimizer"),
+    [
+        (ours.GradientUpdateHandler, lambda: "sgd"),
+        (lambda: ours.GradientUpdateHandler(ignore_stale_grad=True), lambda: "sgd"),
+        (OwnUpdate, lambda: "sgd"),
+        (ours.GradientUpdateHandler, Uncounted),
+    ],
+)
+def test_every_update_of_a_thawed_layer_is_constrained_and_averaged(update, optimizer):
+    est = build(net=mlp(), optimizer=optimizer())
+    est.predict(loader())
+    for frozen, trained in ((0, 1), (1, 0)):
+        est.net[frozen].collect_params().setattr("grad_req", "null")
+        est.net[trained].collect_params().setattr("grad_req", "write")
+        averager = handlers.WeightAveragingHandler(decay=0.9)
+        clip = handlers.ConstraintHandler(constraints.Clip(-0.01, 0.01), f"^{trained}.weight")
+        est.fit(loader(), None, 3 - frozen, [update(), clip, averager])
+        assert averager.state_dict()["count"] == 4 * (3 - frozen)
+        assert np.abs(weights(est)[f"{trained}.weight"]).max() <= 0.0101
+
+
+def test_a_further_set_is_logged_through_the_estimators_own_metrics():
+    est, test = build(), loader(*arrays(9, 5))
+    log = handlers.LoggingHandler(metrics=est.val_metrics)
+    further = handlers.ValidationHandler(test, name="test", event_handlers=[log], priority=0)
+    history = est.fit(loader(), loader(), 1, further)
+    assert any(f"test accuracy: {history['test accuracy'][0]:.4f}" in line for line in est.lines)
+    assert est.val_metrics[0].get() == ("validation accuracy", history["validation accuracy"][0])
+
+
+@pytest.mark.parametrize(("limits", "total"), [((1, None), 4), ((None, 6), 6), ((9, 99), 12)])
+def test_the_bar_ends_at_the_soonest_limit(limits, total):
+    file = io.StringIO()
+    listed = [handlers.ProgressHandler(0, file), handlers.StoppingHandler(*limits)]
+    build().fit(loader(), None, 3, listed)
+    assert f"100% {total}/{total} " in file.getvalue().splitlines()[-1]
+
+
+def test_the_last_fraction_of_data_of_unknown_length():
+    def fit(data, **limit):
+        est, averager = build(), handlers.WeightAveragingHandler(last_fraction=0.25)
+        est.fit(data, event_handlers=averager, **limit)
+        return est, averager.state_dict()["count"]
+
+    stream = ours.Batches(lambda: iter(loader()))
+    for limit, count in (({"epochs": 2}, 2), ({"epochs": 5}, 5), ({"batches": 4}, 1)):
+        (streamed, counted), (loaded, _) = fit(stream, **limit), fit(loader(), **limit)
+        assert counted == count
+        assert_same_weights(streamed, loaded)
+    with pytest.raises(ValueError, match="within the first epoch.*epoch_length"):
+        fit(stream, epochs=1)
+
+
+def test_a_function_inside_validation_counts_anew_in_each_run():
+    est, calls = build(), []
+    every_other = on("epoch_end", every=2)(
+        lambda est: calls.append(len(est.history["training loss"]))
+    )
+    validator = handlers.ValidationHandler(loader(), event_handlers=[every_other])
+    for _ in range(2):
+        est.fit(loader(), None, 3, validator)
+    assert calls == [2, 2]
+
+
+def test_warnings_point_at_the_users_line():
+    x, y = arrays()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        stopper = ours.EarlyStoppingHandler("validation loss", mode="least")
+        est = ours.Estimator(mlp(), mx.gluon.loss.SoftmaxCELoss(), mx.metric.CrossEntropy())
+        est.fit(loader(x, y, y), None, 1, stopper)
+    expected = "mode 'least'|No trainer|has 3 fields|negative score|is not updated"
+    found = [each for each in caught if re.search(expected, str(each.message))]
+    assert [each.filename for each in found] == [__file__] * 5
+
+
+def test_a_metric_shows_its_source_and_its_direction():
+    assert inspect.getsource(metrics.Accuracy).startswith("class Accuracy(")
+
+    class Surprise(metrics.Accuracy):
+        higher_is_better = False
+
+    for metric, minimised in ((Surprise(), True), (metrics.R2("loss"), False)):
+        assert (ours.EarlyStoppingHandler(metric).monitor_op is np.less) == minimised
+
+
+def test_a_metric_pickled_by_the_last_release_loads():
+    released = b"\x80\x02cbuiltins\ngetattr\ncbuiltins\nobject\nX\x07\x00\x00\x00__new__\x86R"
+    blank = pickle.loads(released + b"cestimator.metrics\nAccuracy\n\x85R.")
+    assert type(blank) is metrics.Accuracy
