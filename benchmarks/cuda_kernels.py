@@ -6,6 +6,7 @@ CuPy; `sanitize` needs compute-sanitizer, and `time` needs PyTorch and torchmetr
 
 import argparse
 import functools
+import shutil
 import statistics
 import subprocess
 import sys
@@ -21,8 +22,8 @@ SOURCE = "".join((NATIVE / name).read_text() for name in ("scan.cuh", "kernels.c
 HEADER, SCRATCH, THREADS, MAX_BLOCKS, VALUES_A_BLOCK = 256, 65536, 256, 2048, 1024
 INDEX, ARGMAX, THRESHOLD = range(3)
 SETTINGS = {
-    **{"label_rule": INDEX, "pred_rule": ARGMAX, "limit": 0},
-    **{"number": 0.0, "least": -np.inf, "ignore": 0.0},
+    **{"label_rule": INDEX, "pred_rule": ARGMAX, "limit": 0, "k": 1},
+    **{"threshold": 0.0, "epsilon": 0.0, "power": 2.0, "least": -np.inf, "ignore": 0.0},
     **{"has_ignore": 0, "logits": 0, "truncate": 0, "per_update": 0},
 }
 BINS = 8192
@@ -76,8 +77,8 @@ def cases(shape, dtype, rng):
         return ((p > own) | ((p == own) & (np.arange(classes) < named[:, None]))).sum(axis=1)
 
     for k in (1, 5):
-        yield "TopK", shape, labels, scores, {"number": k}, [(rank(y) < k).sum(), rows]
-    one_hot = {"number": classes // 2, "label_rule": ARGMAX}
+        yield "TopK", shape, labels, scores, {"k": k}, [(rank(y) < k).sum(), rows]
+    one_hot = {"k": classes // 2, "label_rule": ARGMAX}
     hits = (rank(q.argmax(axis=1)) < classes // 2).sum()
     yield "FindLabels OneHotTopK", shape, others, scores, one_hot, [hits, rows]
     counts = np.bincount(2 * (y % 2) + (best == 1), minlength=4)
@@ -95,19 +96,19 @@ def cases(shape, dtype, rng):
     norms = np.linalg.norm(p, axis=1) * np.linalg.norm(q, axis=1)
     yield "Cosine", shape, others, scores, {}, [((p * q).sum(axis=1) / norms).sum(), rows]
     total = np.linalg.norm(p - q, 3, axis=1).sum()
-    yield "Distance", shape, others, scores, {"number": 3}, [total, rows]
+    yield "Distance", shape, others, scores, {"power": 3}, [total, rows]
 
     x, z, n = others.astype(float).ravel(), scores.astype(float).ravel(), flat[0]
     yield "Sum", flat, scores, scores, {}, [z.sum(), n]
     hits = ((z > 0.25) == (x > 0.5)).sum()
-    yield "Match", flat, others, scores, {"pred_rule": THRESHOLD, "number": 0.25}, [hits, n]
+    yield "Match", flat, others, scores, {"pred_rule": THRESHOLD, "threshold": 0.25}, [hits, n]
     error = ((x - z) ** 2).sum()
     yield (
         "Errors",
         flat,
         others,
         scores,
-        {"number": 2},
+        {"power": 2},
         [error, n, error / n, (error / n) ** 0.5, 1],
     )
     (xx, xz), (_, zz) = np.cov(x, z, bias=True) * n
@@ -123,6 +124,7 @@ def cases(shape, dtype, rng):
 
 
 def check(options):
+    cp.cuda.set_allocator(None)  # a pool would hide a small overrun from compute-sanitizer
     shapes = [(3, 2, 1), (300, 10, 1), (2, 20001, 1), (2, 70, 45), (5, 2500, 3), (4200, 7, 1)]
     shapes += [] if options.small else [(1 << 21, 3, 1), (3, 1 << 22, 1), (2000, 4099, 1)]
     rng, wrong, count = np.random.default_rng(0), [], 0
@@ -150,6 +152,8 @@ def check(options):
 
 
 def sanitize(options):
+    if not shutil.which("compute-sanitizer"):
+        return ["compute-sanitizer is not on the PATH. It comes with NVIDIA's CUDA toolkit"]
     command = [sys.executable, __file__, "check", "--small", "--types", "float32", "float16"]
     return [
         f"compute-sanitizer's {tool}"
@@ -169,9 +173,9 @@ def contests(rows, classes):
     counted = {"limit": classes}
     for k in (1, 5)[: 1 + (classes > 5)]:
         theirs = by_class.MulticlassAccuracy(classes, top_k=k, average="micro", **quick)
-        yield f"top-{k} accuracy", ("TopK", 2, cube, {"number": k}), "classes", theirs
+        yield f"top-{k} accuracy", ("TopK", 2, cube, {"k": k}), "classes", theirs
     theirs = by_class.MulticlassAccuracy(classes, average="micro", **quick)
-    ours = ("FindLabels OneHotTopK", 2, cube, {"number": 1, "label_rule": ARGMAX})
+    ours = ("FindLabels OneHotTopK", 2, cube, {"label_rule": ARGMAX})
     yield "one-hot accuracy", ours, "one-hot", theirs
     if classes == 2:
         yield "F1", ("BinaryCounts", 4, cube, {}), "classes", by_class.MulticlassF1Score(2, **quick)
@@ -183,17 +187,17 @@ def contests(rows, classes):
         yield "confusion", ("CheckClasses Confusion", classes**2, cube, counted), "classes", theirs
     yield "perplexity", ("ProbabilityLoss", 2, cube, {}), "sequence", Perplexity()
     yield "perplexity of logits", ("LogitLoss", 2, cube, {"logits": 1}), "sequence", Perplexity()
-    ours = ("Match", 2, flat, {"pred_rule": THRESHOLD, "number": 0.5, "limit": 2})
+    ours = ("Match", 2, flat, {"pred_rule": THRESHOLD, "threshold": 0.5, "limit": 2})
     yield "binary accuracy", ours, "bits", by_class.BinaryAccuracy(**quick)
     if rows * classes <= 1 << 24:  # its memory is the values times the thresholds
         ours = ("CheckScores Histogram", 2 * BINS, flat, {"limit": BINS})
         yield "AUC", ours, "bits", by_class.BinaryAUROC(thresholds=100, **quick)
     yield "loss", ("Sum", 2, flat, {}), "none", MeanMetric(nan_strategy="disable")
-    yield "MSE", ("Errors", 5, flat, {"number": 2}), "flat", real.MeanSquaredError()
+    yield "MSE", ("Errors", 5, flat, {"power": 2}), "flat", real.MeanSquaredError()
     yield "Pearson", ("Correlation", 8, flat, {}), "flat", real.PearsonCorrCoef()
     yield "R2", ("Residuals", 4 * classes, cube, {}), "table", real.R2Score()
     yield "cosine", ("Cosine", 2, cube, {}), "table", real.CosineSimilarity()
-    yield "distance", ("Distance", 2, cube, {"number": 2}), "table", real.MinkowskiDistance(2)
+    yield "distance", ("Distance", 2, cube, {"power": 2}), "table", real.MinkowskiDistance(2)
 
 
 def microseconds(functions, wait, rounds=9, calls=10):
@@ -256,7 +260,11 @@ def time(options):
     for rows, classes in sizes:
         scores = torch.rand(rows, classes, device="cuda")
         for name, ours, inputs, theirs in contests(rows, classes):
-            mine, other, read = time_one(ours, inputs, theirs.to("cuda"), scores, torch)
+            try:
+                mine, other, read = time_one(ours, inputs, theirs.to("cuda"), scores, torch)
+            except torch.cuda.OutOfMemoryError:
+                print(f"| {name} | {rows} x {classes} | | out of memory | | |")
+                continue
             cells = [f"{x:,.1f}" for x in (mine, other, read)] + [f"{mine / read:.2f}"]
             print(f"| {name} | {rows} x {classes} | {' | '.join(cells)} |", flush=True)
             if mine >= other:
@@ -275,9 +283,12 @@ def main():
     parser.add_argument("--types", nargs="+", choices=types, default=types, help="for check")
     options = parser.parse_args()
     chosen = [steps[options.step]] if options.step else steps.values()
-    failures = [failure for step in chosen for failure in step(options)]
-    print("".join(f"FAILED: {failure}\n" for failure in failures), end="")
-    sys.exit(bool(failures))
+    failed = False
+    for step in chosen:
+        for failure in step(options):
+            failed = True
+            print(f"FAILED: {failure}", flush=True)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

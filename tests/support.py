@@ -167,6 +167,11 @@ class GatedProperties(mx.operator.CustomOpProp):
         return Gated()
 
 
+class GatedLoss(gluon.loss.SoftmaxCrossEntropyLoss):
+    def hybrid_forward(self, F, pred, label):
+        return super().hybrid_forward(F, pred, F.Custom(label, op_type="gated"))
+
+
 def stock_files(folder):
     return sorted(
         n for n in os.listdir(folder) if n.endswith((".params", ".states", "symbol.json"))

@@ -12,7 +12,18 @@ from mxnet import gluon
 from estimator._step.fast import loss
 from estimator.data import _array_batches as gather
 
-from support import arrays, assert_same_weights, build, call, gate, loader, mlp, ours, stock
+from support import (
+    GatedLoss,
+    arrays,
+    assert_same_weights,
+    build,
+    call,
+    gate,
+    loader,
+    mlp,
+    ours,
+    stock,
+)
 
 X, Y = arrays()
 DATA = gluon.data
@@ -274,11 +285,7 @@ def test_one_switch_turns_every_shortcut_off(monkeypatch, switch):
 
 @pytest.mark.parametrize(("fast_paths", "queued"), [(True, 3), (False, 1)])
 def test_batches_are_queued_while_an_earlier_one_runs_and_only_a_few(fast_paths, queued):
-    class Held(gluon.loss.SoftmaxCrossEntropyLoss):
-        def hybrid_forward(self, F, pred, label):
-            return super().hybrid_forward(F, pred, F.Custom(label, op_type="gated"))
-
-    est, begun = build(loss=Held(), contexts=3, fast_paths=fast_paths), []
+    est, begun = build(loss=GatedLoss(), contexts=3, fast_paths=fast_paths), []
     gate.clear()
     threading.Timer(1.5, gate.set).start()
     note = call("batch_begin", lambda est, **_: begun.append(gate.is_set()))

@@ -94,6 +94,7 @@ def test_a_bad_file_is_explained(kind, text, message, tmp_path):
         getattr(History, f"from_{kind}")(tmp_path / "file")
 
 
+@pytest.mark.filterwarnings("ignore:Glyph 9")
 def test_the_plot_has_a_panel_a_metric_and_a_line_a_role(history, tmp_path):
     run = build().fit(loader(), loader(), epochs=3)
     panels = {axes.get_title(): axes for axes in run.plot(tmp_path / "run.SVG").axes}

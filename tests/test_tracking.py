@@ -1,11 +1,12 @@
 """The history and the log share one sum of the loss, and neither can disturb the other."""
 
 import contextlib
+import threading
 
 import mxnet as mx
 import pytest
 
-from support import build, call, loader, ours
+from support import GatedLoss, build, call, gate, loader, ours
 
 
 class Doubles(ours.MetricHandler):
@@ -45,3 +46,17 @@ def test_the_historys_loss_and_the_logged_loss_are_independent(make, monkeypatch
     )
     assert shared[0] == pytest.approx(undisturbed[0], rel=1e-12)
     assert shared[1] == pytest.approx(run(make)[1], rel=1e-12, nan_ok=True)
+
+
+def test_resetting_the_logged_loss_does_not_wait():
+    def reset(est, **_):
+        est.train_metrics[1].reset()
+        waited.append(gate.is_set())
+        gate.set()
+
+    waited, timer = [], threading.Timer(10, gate.set)
+    gate.clear()
+    timer.start()
+    build(loss=GatedLoss()).fit(loader(), batches=1, event_handlers=call("batch_end", reset))
+    timer.cancel()
+    assert waited == [False]

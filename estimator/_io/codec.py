@@ -19,8 +19,8 @@ Arrays = dict[str, np.ndarray]
 class Encoder:
     """Gathers the arrays of what it encodes, under names that begin with `prefix`.
 
-    An array on a GPU is marked with that GPU's place among `contexts`, so that it can come back
-    to the same place among others.
+    An array is marked with its device's place among `contexts`, so that it can come back to the
+    same place among others.
     """
 
     def __init__(self, contexts: Sequence[Any] = (), prefix: str = "") -> None:
@@ -61,7 +61,7 @@ class Encoder:
             "$": "mx.np" if isinstance(value, mx.np.ndarray) else "mx.nd",
             "value": name,
         }
-        if context.device_type == "gpu" and context in self._contexts:
+        if context in self._contexts:
             encoded["context"] = self._contexts.index(context)
         elif context.device_type == "gpu":
             encoded["gpu"] = context.device_id

@@ -7,9 +7,10 @@ Dropout kernel can stand in for it, but nothing can for the dropout inside a fus
 from __future__ import annotations
 
 import json
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import wraps
+from contextlib import contextmanager
+from functools import cache, wraps
 from typing import Any
 
 from . import mx
@@ -19,44 +20,49 @@ Operator = Callable[..., Any]
 _CUDNN_OFF_POSITION = 4
 
 
+_seeded_run = threading.local()  # its `warn` is set while one is under way on this thread
+
+
 @contextmanager
 def seeded_dropout(blocks: Iterable[Block], warn: Callable[[], None]) -> Iterator[None]:
-    """Blocks reach operators as `F.Dropout`, so replacing those names reaches the user's too.
-
-    `warn` is called for dropout that cannot be reached.
-    """
-    numpy_style = [mx.npx, mx.nd.npx, mx.sym.npx]
-    with ExitStack() as stack:
-        for module in (mx.nd, mx.sym, *numpy_style):
-            dropout, rnn = ("dropout", "rnn") if module in numpy_style else ("Dropout", "RNN")
-            for name, change in (
-                (dropout, _without_cudnn),
-                (rnn, lambda x: _watched(x, warn)),
-            ):
-                stack.callback(setattr, module, name, getattr(module, name))
-                setattr(module, name, change(getattr(module, name)))
-        for block in blocks:
-            if isinstance(block, mx.gluon.Block):
-                block.apply(lambda each: _mend_cached_graph(each, warn))
+    """`warn` is called for dropout that cannot be reached."""
+    _replace_operators()
+    for block in blocks:
+        if isinstance(block, mx.gluon.Block):
+            block.apply(lambda each: _mend_cached_graph(each, warn))
+    outer, _seeded_run.warn = getattr(_seeded_run, "warn", None), warn
+    try:
         yield
+    finally:
+        _seeded_run.warn = outer
+
+
+@cache
+def _replace_operators() -> None:
+    """Blocks call `F.Dropout`, so this reaches the user's too. Outside a run they act as before."""
+    for module in (mx.nd, mx.sym):
+        module.Dropout, module.RNN = _without_cudnn(module.Dropout), _watched(module.RNN)
+    for module in (mx.npx, mx.nd.npx, mx.sym.npx):
+        module.dropout, module.rnn = _without_cudnn(module.dropout), _watched(module.rnn)
 
 
 def _without_cudnn(dropout: Operator) -> Operator:
     @wraps(dropout)
     def call(*args: Any, **options: Any) -> Any:
-        if len(args) > _CUDNN_OFF_POSITION:
-            at = _CUDNN_OFF_POSITION
+        if not getattr(_seeded_run, "warn", None):
+            return dropout(*args, **options)
+        if len(args) > (at := _CUDNN_OFF_POSITION):
             return dropout(*args[:at], True, *args[at + 1 :], **options)
         return dropout(*args, **{**options, "cudnn_off": True})
 
     return call
 
 
-def _watched(rnn: Operator, warn: Callable[[], None]) -> Operator:
+def _watched(rnn: Operator) -> Operator:
     @wraps(rnn)
     def call(*args: Any, **options: Any) -> Any:
-        if _drops_between_layers(options):
-            warn()
+        if getattr(_seeded_run, "warn", None) and _drops_between_layers(options):
+            _seeded_run.warn()
         return rnn(*args, **options)
 
     return call

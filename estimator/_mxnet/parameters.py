@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import mx
-from .arrays import assign
+from .arrays import assign, zero
 from .types import Array, Block, Model, Parameter, Trainer
 
 # What a handler may change of a parameter, besides its values.
@@ -21,6 +21,12 @@ def arrays_of(parameter: Parameter) -> list[Array]:
 
 def gradients_of(parameter: Parameter) -> list[Array]:
     return parameter._grad or []
+
+
+def zero_gradients(parameter: Parameter) -> None:
+    """`Parameter.zero_grad` raises in numpy mode."""
+    for grad in gradients_of(parameter):
+        zero(grad)
 
 
 def is_deferred(parameter: Parameter) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from . import IS_MXNET_2, mx
-from .arrays import assign, map_arrays, zero
-from .parameters import write_weights
+from .arrays import assign, map_arrays
+from .parameters import write_weights, zero_gradients
 from .types import Block, Context, Optimizer, Parameter, Trainer
 
 
@@ -72,7 +72,7 @@ def updates_taken(trainer: Trainer) -> int:
 def zero_added_gradients(trainer: Trainer) -> None:
     for parameter in trainer._params:
         if parameter._grad_req == "add":
-            parameter.zero_grad()
+            zero_gradients(parameter)
 
 
 def trainable(trainer: Trainer) -> list[Any]:
@@ -208,7 +208,7 @@ def gradients_set_aside(trainer: Trainer, net: Block) -> Iterator[None]:
     kept = [(array, array.copy()) for array in arrays]
     flags = {p: [array._fresh_grad for array in p._data] for p in trainable(trainer)}
     for parameter in trainable(trainer):
-        parameter.zero_grad()
+        zero_gradients(parameter)
     try:
         yield
     finally:
@@ -216,8 +216,7 @@ def gradients_set_aside(trainer: Trainer, net: Block) -> Iterator[None]:
             for index, array in enumerate(parameter._data):
                 array._fresh_grad = parameter in flags and flags[parameter][index]
             if parameter.grad_req == "add":
-                for grad in parameter.list_grad():
-                    zero(grad)
+                zero_gradients(parameter)
         for array, before in kept:
             before.copyto(array)
 

@@ -12,8 +12,8 @@ typedef decltype(value_at((const PRED *)0)) Pred;
 
 // The fields of metrics/_plan.py's `Plan` after the first, which documents them.
 struct Plan {
-    Index outer, classes, inner, label_rule, pred_rule, limit;
-    double number, least, ignore;
+    Index outer, classes, inner, label_rule, pred_rule, limit, k;
+    double threshold, epsilon, power, least, ignore;
     Index has_ignore, logits, truncate, per_update;
 };
 
@@ -147,7 +147,7 @@ struct TopK : Kernel {
     }
 
     INLINE void finish(Total &hits, const Part &part, Index) {
-        hits.at[0] += part.ahead < plan.number;
+        hits.at[0] += part.ahead < plan.k;
     }
 };
 
@@ -179,7 +179,7 @@ struct Match : Flat<1> {
         const double label = pair.label, pred = pair.pred;
         if (plan.limit && !is_class(label, plan.limit)) flag(BAD_LABEL, row);
         if (plan.pred_rule == THRESHOLD) {
-            hits.at[0] += (pred > plan.number) == (label > 0.5);
+            hits.at[0] += (pred > plan.threshold) == (label > 0.5);
         } else {
             hits.at[0] += trunc(pred) == trunc(label);
             if (fabs(pred - trunc(pred)) > 0) notice();
@@ -259,7 +259,7 @@ struct Tally : Argmax {
     INLINE unsigned within(double at) const { return 0 <= at && at < plan.limit ? at : 0; }
 
     INLINE unsigned predicted(const Part &best) const {
-        if (plan.pred_rule == THRESHOLD) return best.value > plan.number;
+        if (plan.pred_rule == THRESHOLD) return best.value > plan.threshold;
         return plan.pred_rule == ARGMAX ? best.index : within(best.value);
     }
 };
@@ -373,7 +373,7 @@ struct ProbabilityLoss : LogLoss {
 
     INLINE void finish(Total &total, const Part &, Index) {
         if (score < 0) notice();
-        const double chance = score + plan.number;
+        const double chance = score + plan.epsilon;
         total.at[0] -= log(chance < plan.least ? plan.least : chance);
         total.at[1] += 1;
     }
@@ -413,7 +413,7 @@ struct LogitLoss : LogLoss {
 struct Errors : Flat<1> {
     INLINE void read(Part &total, Pair pair, Index) {
         const double error = (double)pair.label - pair.pred;
-        total.at[0] += plan.number == 1 ? fabs(error) : error * error;
+        total.at[0] += plan.power == 1 ? fabs(error) : error * error;
     }
 
     INLINE void commit(const Total &total) {
@@ -503,11 +503,11 @@ struct Distance : Paired {
     }
 
     INLINE void read(Part &part, Pair pair, Index) {
-        part.at[0] += raised(fabs((double)pair.label - pair.pred), plan.number);
+        part.at[0] += raised(fabs((double)pair.label - pair.pred), plan.power);
     }
 
     INLINE void finish(Total &total, const Part &part, Index) {
-        total.at[0] += raised(part.at[0], 1 / plan.number);
+        total.at[0] += raised(part.at[0], 1 / plan.power);
     }
 };
 
@@ -515,11 +515,11 @@ struct Distance : Paired {
 extern "C" __global__ void __launch_bounds__(THREADS)
 update(const LABEL *labels, const PRED *preds, double *state, double *scratch, Index offset,
        Index outer, Index classes, Index inner, Index label_rule, Index pred_rule, Index limit,
-       double number, double least, double ignore, Index has_ignore, Index logits, Index truncate,
-       Index per_update) {
+       Index k, double threshold, double epsilon, double power, double least, double ignore,
+       Index has_ignore, Index logits, Index truncate, Index per_update) {
     KERNEL kernel;
-    kernel.plan = {outer, classes, inner, label_rule, pred_rule, limit,
-                   number, least, ignore, has_ignore, logits, truncate, per_update};
+    kernel.plan = {outer, classes, inner, label_rule, pred_rule, limit, k, threshold,
+                   epsilon, power, least, ignore, has_ignore, logits, truncate, per_update};
     kernel.labels = labels;
     kernel.preds = preds;
     kernel.header = (Header *)state;

@@ -92,7 +92,10 @@ cdef struct Plan:
     Rule label_rule
     Rule pred_rule
     int64_t limit
-    double number
+    int64_t k
+    double threshold
+    double epsilon
+    double power
     double least
     double ignore
     bint has_ignore
@@ -193,7 +196,7 @@ cdef inline double class_of(Work* w, View* view, Rule rule, int64_t row) noexcep
     if rule == INDEX:
         return trunc(value_at(w, view, row))
     if rule == THRESHOLD:
-        return value_at(w, view, row) > w.plan.number
+        return value_at(w, view, row) > w.plan.threshold
     cdef const float* pair
     if view.dtype == T_F32 and w.plan.inner == 1:
         if classes == 2:
@@ -220,7 +223,7 @@ cdef int64_t top_k_hits(Work* w, int64_t begin, int64_t end) noexcept nogil:
     cdef double[BLOCK] block
     cdef const double* labels = block
     cdef int64_t i, n, hits = 0
-    cdef int32_t classes = <int32_t>w.plan.classes, k = <int32_t>w.plan.number
+    cdef int32_t classes = <int32_t>w.plan.classes, k = <int32_t>w.plan.k
     while begin < end:
         n = min(<int64_t>BLOCK, end - begin)
         if w.plan.label_rule == INDEX:
@@ -287,7 +290,7 @@ cdef void match(Work* w) noexcept nogil:
         pred = value_at(w, &w.pred, row)
         label = value_at(w, &w.label, row)
         if w.plan.pred_rule == THRESHOLD:
-            hits += (pred > w.plan.number) == (label > 0.5)
+            hits += (pred > w.plan.threshold) == (label > 0.5)
         else:
             hits += trunc(pred) == trunc(label)
             w.sums.notice |= fabs(pred - trunc(pred)) > 0
@@ -394,7 +397,7 @@ cdef void log_loss(Work* w) noexcept nogil:
                 negative |= w.loops.any_negative(scores, n)
             score = value_at(w, &w.pred, row_start(w, row) + <int64_t>label * plan.inner)
             negative |= score < 0
-            score += plan.number
+            score += plan.epsilon
             if score < plan.least:
                 score = plan.least
             # One logarithm serves many rows, for as long as their product stays in range.
@@ -415,14 +418,14 @@ cdef void errors(Work* w) noexcept nogil:
     cdef int64_t n, start = 0
     cdef double result = 0
     if w.label.dtype == T_F32 and w.pred.dtype == T_F32:
-        in_place = w.loops.absolute_error_f32 if w.plan.number == 1 else w.loops.squared_error_f32
+        in_place = w.loops.absolute_error_f32 if w.plan.power == 1 else w.loops.squared_error_f32
         result = in_place(<const float*>w.label.data, <const float*>w.pred.data, w.rows)
         start = w.rows
     while start < w.rows:
         n = min(<int64_t>BLOCK, w.rows - start)
         x = widened(w, &w.label, start, 1, n, label_block)
         y = widened(w, &w.pred, start, 1, n, pred_block)
-        if w.plan.number == 1:
+        if w.plan.power == 1:
             result += w.loops.absolute_error(x, y, n)
         else:
             result += w.loops.squared_error(x, y, n)
@@ -536,7 +539,7 @@ cdef void histogram(Work* w) noexcept nogil:
 
 cdef void vectors(Work* w) noexcept nogil:
     cdef int64_t row, i, n = w.plan.classes
-    cdef double power = w.plan.number, result = 0, distance
+    cdef double power = w.plan.power, result = 0, distance
     cdef double[3] products
     cdef const double* x
     cdef const double* y

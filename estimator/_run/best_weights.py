@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._mxnet import mx
+from .._mxnet.arrays import map_arrays
 from .._mxnet.parameters import arrays_of, host_copies, structural_names
 from .._mxnet.trainers import put_weights
 from .._mxnet.types import Model
@@ -39,4 +41,5 @@ class BestWeights:
         return {"value": self._value, "weights": self._weights}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._value, self._weights = state["value"], state["weights"]
+        self._value = state["value"]
+        self._weights = map_arrays(lambda array: array.as_in_context(mx.cpu()), state["weights"])

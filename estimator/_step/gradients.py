@@ -11,7 +11,7 @@ import numpy as np
 from .._distributed.workers import Workers
 from .._mxnet import mx
 from .._mxnet.arrays import zero
-from .._mxnet.parameters import arrays_of, is_fresh, set_fresh, trainer_parameters
+from .._mxnet.parameters import arrays_of, is_fresh, set_fresh, trainer_parameters, zero_gradients
 from .._mxnet.trainers import trainable
 from .._mxnet.types import Array, Model, Parameter, Trainer
 
@@ -139,7 +139,7 @@ class GradientSums:
                 sums[index] = grad.copy() if sums[index] is None else sums[index] + grad
                 set_fresh(array, False)
             if parameter.grad_req == "add":
-                parameter.zero_grad()
+                zero_gradients(parameter)
         self.batches += 1
         self._size += samples or size
 

@@ -23,7 +23,7 @@ def _ranked(label: Shape, pred: Shape, axis: int, k: int, sparse_label: bool) ->
         plan = along_axis(Kernel.TOP_K, pred, axis)._replace(label_rule=Rule.ARGMAX)
     else:
         raise mismatch(label, pred, "With sparse_label=False, give one-hot labels.")
-    return plan._replace(number=min(k, plan.classes))
+    return plan._replace(k=min(k, plan.classes))
 
 
 class Accuracy(Compiled, mx_metric.Accuracy):
@@ -115,6 +115,6 @@ class BinaryAccuracy(Compiled):
             Kernel.MATCH,
             prod(pred),
             pred_rule=Rule.THRESHOLD,
-            number=self.threshold,
+            threshold=self.threshold,
             limit=0 if self._soft_labels else 2,
         )

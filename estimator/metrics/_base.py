@@ -16,8 +16,9 @@ import numpy as np
 from .._checks import warn
 from .._metrics import Accumulator, Fault, bind, force_copies, set_array_type
 from .._mxnet import IS_MXNET_2, LIBRARY, NDArray, mx, mx_metric
+from .._mxnet.types import Array
 from ._arrays import as_array, by_device
-from ._device import DeviceSums, Partial, to_host
+from ._device import DeviceSums, Partial, copied_to
 from ._plan import Plan, Shape, mismatch
 from ._route import route_for
 
@@ -286,4 +287,7 @@ class Compiled(mx_metric.EvalMetric):
 
     _route_for = staticmethod(route_for)
     _new_device_sums = DeviceSums
-    _to_host = staticmethod(to_host)
+
+    @staticmethod
+    def _to_host(array: Array) -> Array:
+        return copied_to(mx.cpu(), array)

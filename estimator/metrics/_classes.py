@@ -25,7 +25,7 @@ def _class_plan(
     if one_per_label(label, pred):
         if threshold is not None:
             check_single_label(label, pred)
-            return Plan(kernel, prod(pred), pred_rule=Rule.THRESHOLD, number=threshold, limit=2)
+            return Plan(kernel, prod(pred), pred_rule=Rule.THRESHOLD, threshold=threshold, limit=2)
         return Plan(kernel, prod(pred), limit=num_classes or MAX_CLASSES[kernel])
     plan = scores(kernel, label, pred, axis)
     if num_classes not in (None, plan.classes):

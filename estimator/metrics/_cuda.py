@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from .._metrics import Kernel, Rule
+from .._metrics import Kernel
 from .._mxnet import LIBRARY, mx
 from ._plan import Plan
 
@@ -26,37 +25,6 @@ TYPE_NAMES = {
 _FLOAT64, _INT64 = 1, 6
 # PTX for the oldest GPU that MXNet serves. The driver turns it into code for the one at hand.
 OPTIONS = ("--gpu-architecture=compute_50", "--std=c++14")
-
-
-class Twin(NamedTuple):
-    """What stands for a C kernel on a GPU."""
-
-    launches: tuple[str, ...]  # structs of kernels.cu
-    size: int = 2  # of the sums
-    stored_as: str = "float64"
-
-
-_TWINS: dict[Kernel, Callable[[Plan], Twin]] = {
-    Kernel.TOP_K: lambda p: Twin(
-        ("FindLabels", "OneHotTopK") if p.label_rule == Rule.ARGMAX else ("TopK",)
-    ),
-    Kernel.MATCH: lambda p: Twin(("Match",)),
-    Kernel.SUM: lambda p: Twin(("Sum",)),
-    Kernel.BINARY_COUNTS: lambda p: Twin(("BinaryCounts",), 4),
-    Kernel.CLASS_COUNTS: lambda p: Twin(("CheckClasses", "ClassCounts"), 3 * p.limit, "int64"),
-    Kernel.CONFUSION: lambda p: Twin(("CheckClasses", "Confusion"), p.limit**2, "int64"),
-    Kernel.LOG_LOSS: lambda p: Twin(("LogitLoss" if p.logits else "ProbabilityLoss",)),
-    Kernel.ERRORS: lambda p: Twin(("Errors",), 5),
-    Kernel.CORRELATION: lambda p: Twin(("Correlation",), 8),
-    Kernel.RESIDUALS: lambda p: Twin(("Residuals",), 4 * p.classes),
-    Kernel.HISTOGRAM: lambda p: Twin(("CheckScores", "Histogram"), 2 * p.limit, "int64"),
-    Kernel.COSINE: lambda p: Twin(("Cosine",)),
-    Kernel.DISTANCE: lambda p: Twin(("Distance",)),
-}
-
-
-def twin_of(plan: Plan) -> Twin:
-    return _TWINS[plan.kernel](plan)
 
 
 @cache
@@ -105,8 +73,8 @@ class Launcher:
     """A plan's kernels for one pair of types, with the arguments that every update repeats."""
 
     def __init__(self, plan: Plan, types: tuple[int, int]) -> None:
-        self.plan, self.twin = plan, twin_of(plan)
-        self._functions = [_function(name, types) for name in self.twin.launches]
+        self.plan, self.layout = plan, plan.layout
+        self._functions = [_function(name, types) for name in self.layout.launches]
         self._scalars = [
             ctypes.c_double(value) if real else ctypes.c_int64(int(value))
             for real, value in zip(_ARE_FLOATS, (0, *plan[1:]))

@@ -10,7 +10,8 @@ import numpy as np
 from .._mxnet import mx
 from .._mxnet.arrays import from_numpy
 from .._mxnet.types import Array, Context
-from ._cuda import HEADER, SCRATCH, Launcher, Twin
+from ._cuda import HEADER, SCRATCH, Launcher
+from ._plan import Plan
 
 # MXNet's launches are not safe from two threads at once, and a read must not overtake one.
 LOCK = threading.RLock()
@@ -27,25 +28,21 @@ class Partial(NamedTuple):
     failure: Exception | None = None
 
 
-def copied_to(context: Context, array: Array) -> Any:
-    """A plain copy, queued without a wait, and unknown to autograd."""
+def copied_to(context: Context, array: Array) -> Array:
+    """A copy in the default layout, queued without a wait, and unknown to autograd."""
     with mx.autograd.pause(), mx.np_shape(True):  # or an array without axes has no shape
-        return array.as_nd_ndarray().copyto(context)
-
-
-def to_host(array: Array) -> Any:
-    """A copy that the C kernels can read."""
-    if array.context.device_type == "gpu":
-        return copied_to(mx.cpu(), array)
-    with mx.autograd.pause(), mx.np_shape(True):  # `copyto` fails on a view in oneDNN's layout
-        return mx.nd.cast(array.as_nd_ndarray(), dtype=array.dtype)
+        array = array.as_nd_ndarray()
+        if array.context.device_type == "gpu":
+            return array.copyto(context)
+        # `copyto` fails on a view of an array in oneDNN's layout, which an operator can read.
+        return mx.nd.cast(array, dtype=array.dtype).as_in_context(context)
 
 
 class _DeviceAccumulator:
     """One array of sums, after the header that the kernels keep. They begin at index `start`."""
 
-    def __init__(self, twin: Twin, size: int, start: int, context: Context) -> None:
-        self._stored_as, self._start = twin.stored_as, start
+    def __init__(self, plan: Plan, size: int, start: int, context: Context) -> None:
+        self._plan, self._start = plan, start
         with mx.autograd.pause():
             self.state = from_numpy(np.zeros(HEADER + size), context)  # a copy, and no kernel
         self.launches = 0
@@ -63,8 +60,9 @@ class _DeviceAccumulator:
                 "Some batches are missing from this metric, because an MXNet operator that feeds "
                 "it failed. Reset the metric to go on."
             )
-        sums = state[HEADER:].view(self._stored_as).astype(np.float64)
-        sums = np.pad(sums, (self._start, 0)) if sums.any() else np.empty(0)
+        sums = state[HEADER:].view(np.int64 if self._plan.layout.counts else np.float64)
+        sums = self._plan.trimmed(sums) if sums.any() else sums[:0]
+        sums = np.pad(sums.astype(np.float64), (self._start * bool(sums.size), 0))
         return Partial(sums, int(fault), bad_value, bool(notice), failure)
 
 
@@ -76,22 +74,24 @@ class DeviceSums:
         self._scratch: dict[int, Any] = {}
 
     def add(self, launcher: Launcher, device: int, label: Any, pred: Any, update: int) -> None:
-        twin, first, count = launcher.twin, 0, 1
+        layout, first, count = launcher.layout, 0, 1
         if not launcher.plan.per_update:
             update = 0
         else:
             first = 0 if update < _FIRST_PAGE else 1 << update.bit_length() - 1
             count = first or _FIRST_PAGE
-        key = (device, twin.size * count, twin.size * first)
+        key = (device, layout.size * count, layout.size * first)
         with LOCK:
             if key not in self._accumulators:
-                self._accumulators[key] = _DeviceAccumulator(twin, *key[1:], mx.gpu(device))
+                self._accumulators[key] = _DeviceAccumulator(
+                    launcher.plan, *key[1:], mx.gpu(device)
+                )
             if device not in self._scratch:
                 self._scratch[device] = mx.nd.empty((SCRATCH,), mx.gpu(device), "float64")
             sums = self._accumulators[key]
             arrays = (pred if label is None else label, pred, sums.state, self._scratch[device])
-            launcher.launch(device, arrays, twin.size * (update - first))
-            sums.launches += len(twin.launches)
+            launcher.launch(device, arrays, layout.size * (update - first))
+            sums.launches += len(layout.launches)
 
     def finish(self) -> list[Partial]:
         with LOCK:

@@ -24,6 +24,11 @@ class Loss(Compiled, mx_metric.Loss):
         if accumulator.shared is None or not accumulator.shared.takes(self, preds):
             accumulator.add(self, None, preds, False)
 
+    def reset(self) -> None:
+        if self._accumulator.shared is not None:
+            self._accumulator.shared.leave(self)
+        super().reset()
+
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         return Plan(Kernel.SUM, math.prod(pred))
 
@@ -43,6 +48,7 @@ class SharedSum(Loss):
     def __init__(self, first: Loss, second: Loss) -> None:
         self._first, self._second = first, second
         self._held: Any = None
+        self._is_shared = True
         super().__init__(first.name)
 
     @contextmanager
@@ -62,6 +68,8 @@ class SharedSum(Loss):
                 each.shared = shared
 
     def takes(self, metric: Loss, loss: Any) -> bool:
+        if not self._is_shared:
+            return False
         if metric is self._first:
             self._release()
             self._held = loss
@@ -71,6 +79,12 @@ class SharedSum(Loss):
         else:
             return False
         return True
+
+    def leave(self, metric: Loss) -> None:
+        """A reset must not wait for the sums under way, so they become the first's alone."""
+        if metric is self._second and self._accumulator.updates:
+            self._release()
+            self._is_shared, metric._accumulator.shared = False, None
 
     def _release(self) -> None:
         loss, self._held = self._held, None
@@ -83,7 +97,8 @@ class SharedSum(Loss):
 
     def _add(self, total: float, count: float) -> None:
         self._first._add(total, count)
-        self._second._add(total, count)
+        if self._is_shared:
+            self._second._add(total, count)
 
 
 class _LogLoss(Compiled):
@@ -109,7 +124,7 @@ class _Entropy(_LogLoss):
     eps = Setting(1e-12)
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
-        return super()._plan(label, pred)._replace(number=self.eps)
+        return super()._plan(label, pred)._replace(epsilon=self.eps)
 
 
 class CrossEntropy(_Entropy, namesake("CrossEntropy")):  # type: ignore[misc]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from math import prod
+from collections.abc import Callable
+from math import isqrt, prod
 from typing import NamedTuple
+
+import numpy as np
 
 from .._metrics import Kernel, Rule
 
@@ -11,8 +14,6 @@ Shape = tuple[int, ...]
 
 # Without a stated number of classes, class indices must stay below these.
 MAX_CLASSES = {Kernel.CLASS_COUNTS: 1 << 24, Kernel.CONFUSION: 1 << 14}
-# These read a label for each prediction, and the others one for each row.
-_PAIRED = (Kernel.RESIDUALS, Kernel.COSINE, Kernel.DISTANCE)
 
 
 class Plan(NamedTuple):
@@ -25,7 +26,10 @@ class Plan(NamedTuple):
     label_rule: Rule = Rule.INDEX
     pred_rule: Rule = Rule.INDEX
     limit: int = 0  # class indices lie below this; for a histogram, the number of bins
-    number: float = 0.0  # k, a threshold, an epsilon or a power
+    k: int = 1
+    threshold: float = 0.0
+    epsilon: float = 0.0  # added to a probability
+    power: float = 2.0  # of an error, or of a norm
     least: float = float("-inf")  # a floor under a probability or a norm
     ignore: float = 0.0
     has_ignore: bool = False
@@ -38,14 +42,57 @@ class Plan(NamedTuple):
         return self.outer * self.inner
 
     @property
+    def layout(self) -> Layout:
+        return _KERNELS[self.kernel](self)
+
+    @property
     def label_count(self) -> int:
-        paired = self.label_rule == Rule.ARGMAX or self.kernel in _PAIRED
-        return self.rows * (self.classes if paired else 1)
+        return self.rows * (self.classes if self.layout.paired else 1)
 
     @property
     def is_open_ended(self) -> bool:
         """Whether the sums grow with the class indices seen, which only the host can follow."""
         return self.pred_rule == Rule.INDEX and self.limit == MAX_CLASSES.get(self.kernel)
+
+    def trimmed(self, sums: np.ndarray) -> np.ndarray:
+        """A table of class indices only as far as the classes seen, as the C kernel keeps it."""
+        if self.pred_rule != Rule.INDEX or self.kernel not in MAX_CLASSES:
+            return sums
+        last = np.flatnonzero(sums)[-1]
+        side = isqrt(last) if self.kernel == Kernel.CONFUSION else last // 3
+        return sums[: self._replace(limit=side + 1).layout.size].copy()
+
+
+class Layout(NamedTuple):
+    """What a kernel reads and keeps, and what stands for it on a GPU."""
+
+    launches: tuple[str, ...]  # structs of kernels.cu
+    size: int = 2  # of the sums
+    paired: bool = False  # it reads a label for each prediction, and not one for each row
+    counts: bool = False  # a GPU keeps its sums as integers
+
+
+_KERNELS: dict[Kernel, Callable[[Plan], Layout]] = {
+    Kernel.TOP_K: lambda p: (
+        Layout(("FindLabels", "OneHotTopK"), paired=True)
+        if p.label_rule == Rule.ARGMAX
+        else Layout(("TopK",))
+    ),
+    Kernel.MATCH: lambda p: Layout(("Match",)),
+    Kernel.SUM: lambda p: Layout(("Sum",)),
+    Kernel.BINARY_COUNTS: lambda p: Layout(("BinaryCounts",), 4),
+    Kernel.CLASS_COUNTS: lambda p: Layout(
+        ("CheckClasses", "ClassCounts"), 3 * p.limit, counts=True
+    ),
+    Kernel.CONFUSION: lambda p: Layout(("CheckClasses", "Confusion"), p.limit**2, counts=True),
+    Kernel.LOG_LOSS: lambda p: Layout(("LogitLoss" if p.logits else "ProbabilityLoss",)),
+    Kernel.ERRORS: lambda p: Layout(("Errors",), 5),
+    Kernel.CORRELATION: lambda p: Layout(("Correlation",), 8),
+    Kernel.RESIDUALS: lambda p: Layout(("Residuals",), 4 * p.classes, paired=True),
+    Kernel.HISTOGRAM: lambda p: Layout(("CheckScores", "Histogram"), 2 * p.limit, counts=True),
+    Kernel.COSINE: lambda p: Layout(("Cosine",), paired=True),
+    Kernel.DISTANCE: lambda p: Layout(("Distance",), paired=True),
+}
 
 
 def _squeezed(shape: Shape) -> Shape:

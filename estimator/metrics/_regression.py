@@ -34,13 +34,15 @@ class _Error(Compiled):
             return label, pred
         if math.prod(shape) > max(label.size, pred.size):  # every label against every prediction
             return label, pred
-        label, pred = (
-            x.reshape((1,) * (len(shape) - x.ndim) + x.shape).broadcast_to(shape) for x in sides
+        label, pred = (x.reshape((1,) * (len(shape) - x.ndim) + x.shape) for x in sides)
+        return (
+            (label.broadcast_to(shape), pred)
+            if label.shape != shape
+            else (label, pred.broadcast_to(shape))
         )
-        return label, pred
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
-        return elementwise(Kernel.ERRORS, label, pred)._replace(number=self._power)
+        return elementwise(Kernel.ERRORS, label, pred)._replace(power=self._power)
 
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
         total, values, means, roots, pairs = added(partials)
@@ -238,4 +240,4 @@ class MeanPairwiseDistance(Compiled):
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         values, samples = elementwise(Kernel.DISTANCE, label, pred).outer, math.prod(pred[:1])
-        return Plan(Kernel.DISTANCE, samples, values // samples, number=self.p)
+        return Plan(Kernel.DISTANCE, samples, values // samples, power=self.p)

@@ -12,7 +12,7 @@ from .._metrics import Kernel, Rule, sums_on_host
 from .._mxnet import mx
 from .._mxnet.arrays import from_numpy
 from .._mxnet.types import Context
-from ._cuda import TYPE_NAMES, Launcher, has_nvrtc, twin_of
+from ._cuda import TYPE_NAMES, Launcher, has_nvrtc
 from ._device import LOCK, DeviceSums, Partial, copied_to
 from ._plan import Plan
 
@@ -30,23 +30,20 @@ class Route(NamedTuple):
     launcher: Launcher
     device: int
     label_moves: bool
-    pred_moves: bool
 
     def add(self, sums: DeviceSums, label: Any, pred: Any, update: int) -> None:
         if self.label_moves:
             label = copied_to(mx.gpu(self.device), label)
-        if self.pred_moves:
-            pred = copied_to(mx.gpu(self.device), pred)
         sums.add(self.launcher, self.device, label, pred, update)
 
 
 def route_for(plan: Plan, types: tuple[int, int], label: Any, pred: Any) -> Route | None:
     """None if the arrays are to be copied to the host. `types` are MXNet's flags."""
-    if _why_no_kernels() or plan.is_open_ended or twin_of(plan).size > _MAX_SUMS:
+    if _why_no_kernels() or plan.is_open_ended or plan.layout.size > _MAX_SUMS:
         return None
-    label_context, pred_context = (pred if label is None else label).context, pred.context
-    context = pred_context if pred_context.device_type == "gpu" else label_context
-    key = (twin_of(plan).launches, *(TYPE_NAMES[flag] for flag in types), context)
+    if (context := pred.context).device_type != "gpu":  # only the labels need a copy
+        return None
+    key = (plan.layout.launches, *(TYPE_NAMES[flag] for flag in types), context)
     with LOCK:
         if key not in _verdicts:
             is_first_fault = not any(_verdicts.values())
@@ -61,12 +58,12 @@ def route_for(plan: Plan, types: tuple[int, int], label: Any, pred: Any) -> Rout
         if _verdicts[key]:
             return None
         launcher = Launcher(plan, types)
-    return Route(launcher, context.device_id, label_context != context, pred_context != context)
+    return Route(launcher, context.device_id, label is not None and label.context != context)
 
 
 def describe(context: Context) -> str:
     """The route that accuracy takes on this GPU, found by trying it."""
-    plan = Plan(Kernel.TOP_K, 1, _SAMPLE_CLASSES, pred_rule=Rule.ARGMAX, number=1)
+    plan = Plan(Kernel.TOP_K, 1, _SAMPLE_CLASSES, pred_rule=Rule.ARGMAX, k=1)
     reason = _why_no_kernels()
     if not reason and (fault := _fault_in_first_use(plan, (0, 0), context)):
         reason = f"a CUDA kernel {fault}"
@@ -85,7 +82,8 @@ def _fault_in_first_use(plan: Plan, types: tuple[int, int], context: Context) ->
     expected, sums = Partial(*sums_on_host(plan, label, pred)), DeviceSums()
     try:
         mx.context.gpu_memory_info(context.device_id)  # to load code, this thread needs a context
-        Route(Launcher(plan, types), context.device_id, True, True).add(sums, label, pred, 0)
+        route = Route(Launcher(plan, types), context.device_id, label_moves=True)
+        route.add(sums, label, copied_to(context, pred), 0)
         (actual,) = sums.finish()
         if isinstance(actual.failure, mx.MXNetError):
             raise actual.failure

@@ -138,6 +138,7 @@ def test_with_any_data(tmp_path, data):
     assert_resumes_exactly(tmp_path, {"batch_period": 2}, {"epochs": 3}, [3, 3, 2], data=data)
 
 
+@pytest.mark.filterwarnings("ignore:validation loss is not updated")
 def test_skipped_samples_are_not_loaded(tmp_path):
     loaded = []
 

@@ -51,7 +51,8 @@ def test_the_same_names_are_written_today(name, tmp_path):
         json.loads(next(folder.glob("*.manifest.json")).read_text())
         for folder in (tmp_path, RELEASED / name)
     )
-    assert keys_of(today) == keys_of(released)
+    optional = {key for key in keys_of(today) if key.endswith("/context")}  # an array's device
+    assert keys_of(today) - optional == keys_of(released)
 
 
 def test_a_released_description_is_rebuilt():

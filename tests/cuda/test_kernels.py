@@ -6,6 +6,7 @@ import importlib
 import itertools
 import re
 import warnings
+from functools import partial
 
 import mxnet as mx
 import numpy as np
@@ -156,6 +157,28 @@ def test_labels_and_predictions_on_different_devices(places):
     assert metric.get()[1] == (given[1].argmax(axis=1) == given[0])[1:].mean()
 
 
+@pytest.mark.gpu
+def test_a_host_array_in_onednns_layout_beside_one_on_a_gpu():
+    convolution = mx.gluon.nn.Conv2D(16, 3)
+    convolution.initialize()
+    images, zeros = mx.nd.ones((4, 16, 5, 5)), mx.nd.array(np.zeros((4, 144)), mx.gpu())
+    for order in (1, -1):
+        metric = metrics.MAE()
+        metric.update(*[convolution(images).reshape((4, -1)), zeros][::order])
+        assert metric.get()[1] == pytest.approx(np.abs(convolution(images).asnumpy()).mean())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "kind", [metrics.ConfusionMatrix, partial(metrics.Recall, average="macro")]
+)
+def test_the_state_is_no_larger_than_the_hosts(kind):
+    pair = [kind(num_classes=300) for _ in range(2)]
+    for metric, context in zip(pair, (mx.gpu(), mx.cpu())):
+        metric.update(*on(context, np.float32([0, 2]), np.float32([4, 2])))
+    assert pair[0].state_dict() == pair[1].state_dict()
+
+
 @pytest.mark.mock
 @every_metric
 def test_an_update_is_two_launches_at_most_and_nothing_else(name, counted):
@@ -209,7 +232,7 @@ def test_reads_are_coalesced_and_spread_over_many_blocks(name, shape, most_fetch
 
 def all_structs():
     plans = [Plan(kernel, 1, label_rule=x, logits=x) for kernel in Kernel for x in (0, 1)]
-    return sorted({name for plan in plans for name in _cuda.twin_of(plan).launches})
+    return sorted({name for plan in plans for name in plan.layout.launches})
 
 
 def test_every_kernel_has_a_twin_in_the_source():

@@ -115,6 +115,15 @@ def test_arrays_in_a_state_return_to_the_same_place_among_the_contexts(
     assert (metric.num_inst, metric.sum_metric.context) == (3, expected[-1])
 
 
+def test_arrays_of_a_run_on_the_cpu_follow_it_to_a_gpu(tmp_path):
+    for batches, context in enumerate([mx.cpu(), mx.gpu(1), mx.cpu(), mx.gpu()], 1):
+        saver = ours.CheckpointHandler(tmp_path, batch_period=1, resume_from_checkpoint=True)
+        est = build(contexts=[context], train_metrics=HoldingMetric("size"))
+        est.fit(loader(), batches=batches, event_handlers=saver)
+        metric = est.train_metrics[0]
+        assert (metric.num_inst, metric.sum_metric.context) == (batches, context)
+
+
 WORKER = """
     import sys, estimator, mxnet as mx, mock_cuda
     from pathlib import Path

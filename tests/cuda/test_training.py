@@ -2,6 +2,7 @@
 
 import importlib
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import mxnet as mx
 import numpy as np
@@ -240,6 +241,19 @@ def test_only_a_seeded_run_leaves_cudnn_out_of_dropout(form, tmp_path, counted, 
     without_dropout = library_calls(nn.Dense(3))
     assert library_calls(dropping_net(form, tmp_path), seed=0) == without_dropout
     assert library_calls(dropping_net(form, tmp_path)) > without_dropout
+
+
+def test_a_seeded_run_leaves_other_threads_alone():
+    def drawn_by_cudnn():
+        return "cudnn_off" not in mx.sym.Dropout(mx.sym.var("x")).tojson()
+
+    def look(est):
+        with ThreadPoolExecutor() as pool:
+            seen.extend([drawn_by_cudnn(), pool.submit(drawn_by_cudnn).result()])
+
+    seen = []
+    build(contexts=gpus(1), seed=0).fit(loader(), None, 1, call("epoch_end", look))
+    assert [*seen, drawn_by_cudnn()] == [False, True, True]
 
 
 @pytest.mark.parametrize("hybrid", [False, True])

@@ -227,6 +227,7 @@ def test_load_checkpoint(tmp_path, which, epoch):
 
 
 @pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.filterwarnings("ignore:Cannot decide type")
 def test_export_writes_what_symbol_block_imports(tmp_path, hybrid):
     est = build(net=mlp(batch_norm=True, dropout=True, hybrid=hybrid))
     with pytest.raises(ValueError, match="never run"):

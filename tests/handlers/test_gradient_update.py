@@ -197,3 +197,13 @@ def test_mxnets_amp_drives_the_scaling():
 def test_an_optimizer_whose_devices_would_drift_apart_is_refused():
     with pytest.raises(ValueError, match="Nadam the devices would drift"):
         trained(loader(), {"clip_norm": 1}, optimizer="nadam", contexts=2)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_added_gradients_in_numpy_mode(np_mode, accumulate):
+    pair = [build() for _ in range(2)]
+    for est, grad_req in zip(pair, ("write", "add")):
+        mx.random.seed(0)
+        est.net.collect_params().setattr("grad_req", grad_req)
+        est.fit(loader(), None, 2, ours.GradientUpdateHandler(accumulate=accumulate))
+    assert_same_weights(*pair)

@@ -1,10 +1,14 @@
 """The few names of CuPy that benchmarks/cuda_kernels.py checks with, on the mock's driver."""
 
 import ctypes
+from types import SimpleNamespace
 
 import numpy as np
 
 _cuda, _nvrtc = ctypes.CDLL("libmock_cuda.so"), ctypes.CDLL("libnvrtc.so.11.2")
+
+
+cuda = SimpleNamespace(set_allocator=lambda allocator: None)  # there is no pool to turn off
 
 
 def _call(function, *arguments):
