@@ -6,12 +6,11 @@ import inspect
 import numbers
 import sys
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from ._mxnet import mx, mx_metric
+from ._mxnet import Block, Context, Handler, Metric, Trainer, mx, mx_metric
 from ._mxnet.parameters import arrays_of, is_deferred
-from ._mxnet.types import Block, Context, Handler, Metric, Trainer
 
 _NOT_THE_USERS = ("estimator", "mxnet", "contextlib")
 
@@ -32,7 +31,7 @@ class ContextError(RuntimeError, ValueError):
     """A bad argument, which MXNet reports as a `RuntimeError`."""
 
 
-def check_metrics(metrics: Any) -> list[Any]:
+def check_metrics(metrics: Metric | Iterable[Metric] | None) -> list[Any]:
     """A new flat list of metrics, with composites replaced by their members."""
     if isinstance(metrics, mx_metric.CompositeEvalMetric):
         return check_metrics(metrics.metrics)
@@ -92,7 +91,7 @@ def check_positive(name: str, value: Any) -> Any:
     return value
 
 
-def check_loss(loss: Any) -> Any:
+def check_loss(loss: Block) -> Any:
     if not isinstance(loss, mx.gluon.loss.Loss):
         raise ValueError(
             f"loss must be a Loss, but got {loss!r}. "

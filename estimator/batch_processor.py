@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Union
 
 from ._checks import warn
-from ._mxnet import NDArray, amp, mx, trainers
-from ._mxnet.types import Batch, Block, Context
+from ._mxnet import Batch, Block, Context, NDArray, amp, mx, trainers
 from ._step.fast.loss import apply_loss
 from ._step.fast.net import apply_net
 from ._step.fields import (
@@ -133,7 +132,7 @@ def _outputs(estimator: Estimator, net: Block, data: list[Any]) -> list[Any]:
 
 def _losses(
     estimator: Estimator,
-    loss: Any,
+    loss: Block,
     data: list[Any],
     pred: list[Any],
     label: list[Any],

@@ -8,8 +8,7 @@ import numpy as np
 
 from ._checks import check_positive
 from ._io.arguments import RemembersArguments
-from ._mxnet import mx
-from ._mxnet.types import Array
+from ._mxnet import Array, mx
 
 __all__ = ["Clip", "Mask", "MaxNorm"]
 

@@ -7,18 +7,17 @@ import inspect
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
 
 from . import constraints, handlers, metrics
-from ._mxnet import NDArray, mx, mx_metric, trainers
+from ._mxnet import Block, Handler, Metric, NDArray, Trainer, mx, mx_metric, trainers
 from ._mxnet.arrays import plain
 from ._mxnet.parameters import structural_names, trainer_parameters
-from ._mxnet.types import Block, Metric, Trainer
-from ._run.dispatch import check_handlers
+from ._run import check_handlers
 from .estimator import Estimator
 
 __all__ = ["describe", "rebuild", "register"]
@@ -138,7 +137,9 @@ class _Describer:
         return self.arguments(config, path)
 
 
-def describe(estimator: Estimator, event_handlers: Any = None) -> str:
+def describe(
+    estimator: Estimator, event_handlers: Handler | Iterable[Handler] | None = None
+) -> str:
     """JSON for the estimator's optimizer and metrics as they are now, and for these handlers.
 
     Its "not_described" lists each part that JSON cannot hold, such as a function or a loader.
@@ -233,7 +234,7 @@ def _named(known: Mapping[str, Any], name: str) -> Any:
 def rebuild(
     description: str | bytes,
     net: Block,
-    loss: Any,
+    loss: Block,
     *,
     supply: Mapping[str, Any] | None = None,
     **options: Any,
@@ -253,7 +254,7 @@ def rebuild(
         roles = [[builder.metric(x) for x in parts[r]] for r in ("train_metrics", "val_metrics")]
         with warnings.catch_warnings():  # a trainer can be made only once the net has its contexts
             warnings.filterwarnings("ignore", "No trainer specified")
-            builder.estimator = Estimator(net, loss, *roles, **options)
+            builder.estimator = Estimator(net, loss, roles[0], roles[1], **options)
         trained = net.collect_params()
         if parts.get("trained") is not None:
             trained = [_named(structural_names(net), name) for name in parts["trained"]]

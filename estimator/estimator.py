@@ -6,7 +6,7 @@ import copy
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,13 +19,10 @@ from ._loop.evaluate import evaluate
 from ._loop.fit import fit
 from ._loop.lockstep import lockstep_for
 from ._loop.predict import predict
-from ._mxnet import generators, mx, trainers
+from ._mxnet import Batch, Block, Context, Data, Handler, Metric, Trainer, generators, mx, trainers
 from ._mxnet.parameters import arrays_of, is_deferred, structural_names
-from ._mxnet.types import Batch, Block, Context, Data, Handler, Trainer
-from ._run.dispatch import Dispatcher, is_a
-from ._run.position import Ending, Stop
+from ._run import Dispatcher, Ending, Evaluation, Run, Stop, is_a, run_of
 from ._run.seeds import Seeds
-from ._run.state import Evaluation, Run, run_of
 from ._run.tracker import apart_from, default_metrics, name_for_role, tracker_for
 from ._step.fields import batch_step_size
 from ._step.step import compute_gradients, infer_shapes
@@ -84,15 +81,15 @@ class Estimator:
     def __init__(
         self,
         net: Block,
-        loss: Any,
-        train_metrics: Any = None,
-        val_metrics: Any = None,
+        loss: Block,
+        train_metrics: Metric | Iterable[Metric] | None = None,
+        val_metrics: Metric | Iterable[Metric] | None = None,
         initializer: Any = None,
-        trainer: Any = None,
+        trainer: Trainer = None,
         context: Any = None,
-        val_net: Any = None,
-        val_loss: Any = None,
-        batch_processor: Any = None,
+        val_net: Block = None,
+        val_loss: Block = None,
+        batch_processor: BatchProcessor | None = None,
         *,
         device: Any = None,
         seed: int | None = None,
@@ -136,9 +133,9 @@ class Estimator:
     def fit(
         self,
         train_data: Data,
-        val_data: Any = None,
+        val_data: Data = None,
         epochs: int | None = None,
-        event_handlers: Any = None,
+        event_handlers: Handler | Iterable[Handler] | None = None,
         batches: int | None = None,
         batch_axis: int = 0,
     ) -> History:
@@ -178,7 +175,10 @@ class Estimator:
         return run.history
 
     def evaluate(
-        self, val_data: Data, batch_axis: int = 0, event_handlers: Any = None
+        self,
+        val_data: Data,
+        batch_axis: int = 0,
+        event_handlers: Handler | Iterable[Handler] | None = None,
     ) -> dict[str, Any]:
         """Measure `val_metrics` on `val_data`, and return their values by name."""
         check_data(val_data, "val_data")
@@ -197,7 +197,7 @@ class Estimator:
             evaluation = Evaluation(name, batch_axis, workers)
             return evaluate(self, run, evaluation, source, Dispatcher(self, handlers))
 
-    def predict(self, data: Any, batch_axis: int = 0) -> Any:
+    def predict(self, data: Data, batch_axis: int = 0) -> Any:
         """The validation net's outputs for `data`, joined in order on the CPU.
 
         Labels are ignored, if there are any. A net with several outputs gives an array for each.
@@ -276,7 +276,7 @@ class Estimator:
 
     # Scripts and other libraries call or override the methods below, under MXNet's names.
 
-    def _check_loss(self, loss: Any) -> Any:
+    def _check_loss(self, loss: Block) -> Any:
         return _checks.check_loss(loss)
 
     def _check_context(self, context: Context) -> list[Any]:
@@ -327,10 +327,14 @@ class Estimator:
             self.__default_processor(), batch, ctx, batch_axis
         )
 
-    def _prepare_default_handlers(self, val_data: Data, event_handlers: Any) -> list[Any]:
+    def _prepare_default_handlers(
+        self, val_data: Data, event_handlers: Handler | Iterable[Handler] | None
+    ) -> list[Any]:
         return _defaults.for_fit(self, val_data, event_handlers)
 
-    def _prepare_default_validation_handlers(self, event_handlers: Any) -> list[Any]:
+    def _prepare_default_validation_handlers(
+        self, event_handlers: Handler | Iterable[Handler] | None
+    ) -> list[Any]:
         return _defaults.for_evaluate(self, event_handlers)
 
     def _categorize_handlers(self, event_handlers: Sequence[Handler]) -> tuple[list[Any], ...]:

@@ -7,7 +7,7 @@ import os
 from typing import NamedTuple
 
 from .._checks import warn
-from .._mxnet.types import Model
+from .._mxnet import Model
 from .model import SavedModel
 from .store import MANIFEST, Checkpoint, Damaged, Store
 

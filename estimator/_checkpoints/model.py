@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from .._io import params_file
-from .._mxnet import NDArray, mx, trainers
+from .._mxnet import Array, Context, Model, NDArray, Trainer, mx, trainers
 from .._mxnet.arrays import arrays_in
 from .._mxnet.parameters import load_value, structural_names, trainer_parameters
-from .._mxnet.types import Array, Context, Model, Trainer
 from .store import PARAMS, STATES, Checkpoint, Damaged
 
 
@@ -37,7 +36,7 @@ class _Unpickler(pickle.Unpickler):
             return found
         contexts = self._contexts
 
-        def choose(gpu: Any) -> Any:
+        def choose(gpu: Context) -> Any:
             return gpu if gpu in contexts else contexts[gpu.device_id % len(contexts)]
 
         def restore(array: Array, state: dict[str, Any]) -> None:

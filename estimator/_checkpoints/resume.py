@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from .._io import codec
+from .._mxnet import Model
 from .._mxnet.parameters import trainer_parameters
-from .._mxnet.types import Model
-from .._run.position import Limits, Position
-from .._run.state import Resume, Run
+from .._run import Limits, Position, Resume, Run
 from . import run_state
 from .lookup import Found, newest_usable
 from .model import SavedModel

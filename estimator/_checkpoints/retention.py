@@ -9,7 +9,7 @@ from typing import Any
 
 from .._checks import warn
 from .._io import atomic
-from .._run.monitor import Monitor
+from .._run import Monitor
 from .lookup import Found
 from .store import PARAMS, STATES, Damaged, Store
 

@@ -20,7 +20,7 @@ from .._checks import is_from_package, warn
 from .._distributed.workers import Workers
 from .._io import params_file
 from .._io.codec import can_encode
-from .._mxnet import generators, trainers
+from .._mxnet import Handler, Metric, Model, generators, trainers
 from .._mxnet.arrays import assign
 from .._mxnet.parameters import (
     all_parameters,
@@ -35,10 +35,7 @@ from .._mxnet.parameters import (
     trainer_parameters,
 )
 from .._mxnet.trainers import put_weights
-from .._mxnet.types import Handler, Metric, Model
-from .._run.dispatch import traits_of
-from .._run.position import Ending, Position, Stop
-from .._run.state import Run
+from .._run import Ending, Position, Run, Stop, traits_of
 from ..data._batches import source_of
 from ..metrics._base import Compiled
 

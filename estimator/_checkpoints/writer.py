@@ -18,8 +18,8 @@ import numpy as np
 
 from .._distributed.workers import Workers
 from .._io import atomic, codec
-from .._mxnet.types import Handler, Model
-from .._run.state import Run, Saves
+from .._mxnet import Handler, Model
+from .._run import Run, Saves
 from . import run_state
 from .model import manifest_entries
 from .retention import Score

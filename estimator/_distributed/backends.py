@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._mxnet import mx, trainers
+from .._mxnet import Trainer, mx, trainers
 from .._mxnet.arrays import from_numpy
-from .._mxnet.types import Trainer
 
 # Far above the index of any parameter.
 _FIRST_KEY = 1 << 20

@@ -18,10 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from .._mxnet import mx
+from .._mxnet import Parameter, Trainer, mx
 from .._mxnet.arrays import zero
 from .._mxnet.trainers import trainable
-from .._mxnet.types import Parameter, Trainer
 
 _PASSED_OVER = SimpleNamespace(grad_req="null")
 

@@ -7,10 +7,9 @@ from typing import Any
 
 from .._checks import warn
 from .._io import codec, params_file
-from .._mxnet import trainers
+from .._mxnet import Model, Parameter, Trainer, trainers
 from .._mxnet.arrays import arrays_in
 from .._mxnet.parameters import all_parameters, apply_settings, arrays_of, load_value, settings_of
-from .._mxnet.types import Model, Parameter, Trainer
 from .workers import Workers
 
 

@@ -8,8 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 from .._checks import warn
-from .._mxnet import trainers
-from .._mxnet.types import Context, Trainer
+from .._mxnet import Context, Trainer, trainers
 from . import allgather, watchdog
 from .backends import Backend, backend_of
 from .recovery import Recovery, signals_held

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .._io import atomic, params_file
-from .._mxnet import IS_MXNET_2, NDArray, mx
-from .._mxnet.types import Block, Context
+from .._mxnet import IS_MXNET_2, Block, Context, NDArray, mx
 
 
 def export(net: Block, path: str, epoch: int, example: Any, context: Context) -> tuple[str, str]:

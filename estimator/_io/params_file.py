@@ -16,9 +16,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from .._mxnet import IS_MXNET_2, mx
+from .._mxnet import IS_MXNET_2, Parameter, mx
 from .._mxnet.arrays import TYPE_FLAGS
-from .._mxnet.types import Parameter
 
 _LIST_MAGIC = 0x112
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA

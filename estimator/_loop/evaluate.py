@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from .._mxnet import Batch, Data
 from .._mxnet.throttle import Throttle
-from .._mxnet.types import Batch, Data
-from .._run.dispatch import Dispatcher, traits_of
-from .._run.state import Evaluation, Run
+from .._run import Dispatcher, Evaluation, Run, traits_of
 from .._run.tracker import tracker_for
 from ..data._source import Source
 from ..metrics._registry import as_compiled

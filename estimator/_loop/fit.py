@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from .._mxnet import mx
+from .._mxnet import Batch, mx
 from .._mxnet.throttle import Throttle
-from .._mxnet.types import Batch
-from .._run.position import Ending
-from .._run.state import Run
+from .._run import Ending, Run
 from .._step.step import compute_gradients, start_workers
 from ..metrics._registry import as_compiled
 from .lockstep import Lockstep

@@ -9,11 +9,8 @@ from typing import TYPE_CHECKING, get_args
 
 from .._distributed import replicas
 from .._distributed.workers import IDLE, Cluster
-from .._mxnet import trainers
-from .._mxnet.types import Batch
-from .._run.hooks import Role
-from .._run.position import Ending, Stop
-from .._run.state import Run
+from .._mxnet import Batch, trainers
+from .._run import Ending, Role, Run, Stop
 from .._step.fields import samples_in
 
 if TYPE_CHECKING:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .._mxnet import mx
+from .._mxnet import Batch, mx
 from .._mxnet.arrays import arrays_in, map_arrays
 from .._mxnet.throttle import Throttle
-from .._mxnet.types import Batch
-from ..batch_processor import forward
+from ..batch_processor import BatchProcessor, forward
 from ..data._source import Source
 
 if TYPE_CHECKING:
@@ -17,14 +16,19 @@ if TYPE_CHECKING:
 
 
 def predict(
-    estimator: Estimator, processor: Any, source: Source, batch_axis: int, has_users_step: bool
+    estimator: Estimator,
+    processor: BatchProcessor,
+    source: Source,
+    batch_axis: int,
+    has_users_step: bool,
 ) -> Any:
     outputs, shapes, throttle = [], [], Throttle(estimator.fast_paths)
     with mx.autograd.pause():
         for batch in source.batches():
-            inputs, pred = _inputs_and_outputs(
-                estimator, processor, batch, batch_axis, has_users_step
-            )
+            if has_users_step and not hasattr(batch, "shape"):  # it may prepare the inputs
+                inputs, pred = _by_users_step(estimator, batch, batch_axis)
+            else:
+                inputs, pred = forward(estimator, processor, batch, batch_axis)
             sizes = [next(arrays_in(shard)).shape for shard in inputs]
             pred = map_arrays(lambda array: array.as_in_context(mx.cpu()), pred)
             outputs.append(map_arrays(partial(_of_batch, sizes, batch_axis), *pred))
@@ -38,12 +42,7 @@ def predict(
     return result
 
 
-def _inputs_and_outputs(
-    estimator: Estimator, processor: Any, batch: Batch, batch_axis: int, has_users_step: bool
-) -> tuple[list[Any], list[Any]]:
-    """A validation step of the user's own may prepare the inputs, so it runs if it can."""
-    if not has_users_step or hasattr(batch, "shape"):
-        return forward(estimator, processor, batch, batch_axis)
+def _by_users_step(estimator: Estimator, batch: Batch, batch_axis: int) -> tuple[Any, Any]:
     data, _, pred, _ = estimator.evaluate_batch(batch, batch_axis)
     if not (isinstance(pred, list) and isinstance(data, list) and len(data) == len(pred)):
         raise ValueError(

@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -59,6 +59,36 @@ BACKWARD_RACES = mx.__version__.startswith(("1.6.", "1.7."))
 mx_metric: Any = mx.gluon.metric if IS_MXNET_2 else mx.metric
 NDArray: Any = mx.nd.NDArray
 LIBRARY: Any = mx.base._LIB  # its C API
+
+
+# Names for annotations. MXNet has none of its own, so to mypy each is Any.
+Array = Any  # an NDArray, or an mx.np array
+Batch = Any  # whatever a loader yields
+Block = Any
+Context = Any
+Data = Any  # a DataLoader or Batches
+Handler = Any  # built on our mixins, or on MXNet's
+Metric = Any  # an EvalMetric: ours, MXNet's or the user's
+Optimizer = Any
+Parameter = Any
+Trainer = Any
+
+
+class Model(Protocol):
+    """What code below the handlers sees of an estimator. A handler may replace any part mid-run."""
+
+    net: Block
+    val_net: Block
+    loss: Block
+    val_loss: Block
+    trainer: Trainer
+    context: list[Context]
+
+    @property
+    def train_metrics(self) -> list[Metric]: ...
+
+    @property
+    def val_metrics(self) -> list[Metric]: ...
 
 
 def namesake(name: str) -> Any:

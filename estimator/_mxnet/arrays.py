@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import IS_MXNET_2, LIBRARY, NDArray, mx
-from .types import Array, Context
+from . import IS_MXNET_2, LIBRARY, Array, Context, NDArray, mx
 
 TYPE_FLAGS = {
     np.dtype(name): flag

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import mx
-from .types import Block
+from . import Block, mx
 
 
 def traced_graph(block: Block) -> Any:

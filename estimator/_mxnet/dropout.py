@@ -13,8 +13,7 @@ from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
 
-from . import mx
-from .types import Block
+from . import Block, mx
 
 Operator = Callable[..., Any]
 _CUDNN_OFF_POSITION = 4

@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from . import mx
+from . import Array, Block, Model, Parameter, Trainer, mx
 from .arrays import assign, zero
-from .types import Array, Block, Model, Parameter, Trainer
 
 # What a handler may change of a parameter, besides its values.
 _SETTINGS = ("grad_req", "lr_mult", "wd_mult")

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from . import IS_MXNET_2, mx
+from . import IS_MXNET_2, Block, Context, Optimizer, Parameter, Trainer, mx
 from .arrays import assign, map_arrays
 from .parameters import write_weights, zero_gradients
-from .types import Block, Context, Optimizer, Parameter, Trainer
 
 
 def parameters_of(trainer: Trainer) -> list[Parameter]:

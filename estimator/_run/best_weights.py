@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._mxnet import mx
+from .._mxnet import Model, mx
 from .._mxnet.arrays import map_arrays
 from .._mxnet.parameters import arrays_of, host_copies, structural_names
 from .._mxnet.trainers import put_weights
-from .._mxnet.types import Model
 from .monitor import Monitor
 from .state import Run
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from .._checks import as_list, is_from_package, warn
 from .._distributed.workers import IDLE
-from .._mxnet.types import Batch, Handler, Metric
+from .._mxnet import Batch, Handler, Metric
 from ..events import EVENTS, EventHandler, TrainError
 from .hooks import Hooks, Traits
 from .position import Ending, Limits, Stop
@@ -43,7 +43,7 @@ def is_ours(handler: Handler) -> bool:
     return is_from_package(handler) and not traits_of(handler).runs_user_code
 
 
-def check_handlers(handlers: Any) -> list[Handler]:
+def check_handlers(handlers: Handler | Iterable[Handler] | None) -> list[Handler]:
     """A new list of handlers."""
     kinds = (EventHandler, _stock.EventHandler)
     given = [handlers] if isinstance(handlers, kinds) else as_list(handlers)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from .._io.arguments import RemembersArguments
-from .._mxnet.types import Metric
+from .._mxnet import Metric
 from .position import Limits
 
 if TYPE_CHECKING:

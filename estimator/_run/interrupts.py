@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .._mxnet.types import Batch
+from .._mxnet import Batch
 from .position import Ending, Stop
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from .._distributed.workers import Workers
 from .._io import codec
+from .._mxnet import Metric
 from .._mxnet.arrays import plain
-from .._mxnet.types import Metric
 from ..metrics._base import COUNTS
 
 

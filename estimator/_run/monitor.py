@@ -8,9 +8,8 @@ import re
 from typing import Any
 
 from .._checks import warn
-from .._mxnet import mx_metric
+from .._mxnet import Metric, Model, mx_metric
 from .._mxnet.arrays import plain
-from .._mxnet.types import Metric, Model
 from ..history import no_such_name
 from ..metrics._registry import built_in_kind, is_built_in
 from .state import Run
@@ -40,7 +39,7 @@ def _direction(name: str, metric: Metric) -> str | None:
 class Monitor:
     """A metric or a name in the history, which way is better, and whether its value is new."""
 
-    def __init__(self, target: Any, mode: str = "auto") -> None:
+    def __init__(self, target: Metric | str, mode: str = "auto") -> None:
         if isinstance(target, mx_metric.CompositeEvalMetric):
             raise ValueError(
                 "CompositeEvalMetric is not supported as a monitor. Give one of its metrics."

@@ -9,9 +9,8 @@ from functools import cache
 import numpy as np
 
 from .._checks import warn
-from .._mxnet import mx
+from .._mxnet import Model, mx
 from .._mxnet.dropout import seeded_dropout
-from .._mxnet.types import Model
 from .position import Position
 
 

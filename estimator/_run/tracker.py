@@ -12,10 +12,9 @@ from typing import Any
 
 from .._checks import warn
 from .._distributed.workers import Workers
-from .._mxnet import NDArray, mx, mx_metric
+from .._mxnet import Block, Metric, Model, NDArray, mx, mx_metric
 from .._mxnet.arrays import Fields, arrays_in, plain
 from .._mxnet.blocks import softmax_settings, takes_probabilities
-from .._mxnet.types import Block, Metric, Model
 from ..metrics import Accuracy, BinaryAccuracy, Loss
 from ..metrics._losses import SharedSum
 from ..metrics._registry import is_built_in
@@ -32,7 +31,7 @@ def suggested_metric(loss: Any) -> Any:
     return Accuracy(axis=axis, sparse_label=sparse_label)
 
 
-def default_metrics(training_loss: Any, loss: Any) -> list[Any]:
+def default_metrics(training_loss: Block, loss: Any) -> list[Any]:
     """The metrics for `loss`. Scripts count on their places, so the training loss decides those."""
     accuracy = suggested_metric(training_loss)
     if accuracy is not None:

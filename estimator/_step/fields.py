@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._mxnet import mx
+from .._mxnet import Array, Batch, Block, mx
 from .._mxnet.arrays import Fields, arrays_in, length_along
 from .._mxnet.blocks import softmax_settings
-from .._mxnet.types import Batch
 from .shards import Shards, Splitter, step_size
 
 if TYPE_CHECKING:
@@ -66,7 +65,7 @@ def as_arguments(shard: Any) -> tuple[Any, ...]:
     return shard if isinstance(shard, Fields) else () if shard is None else (shard,)
 
 
-def weight_arguments(loss: Any, output: Any, weight: Any, batch_axis: int) -> list[Any]:
+def weight_arguments(loss: Block, output: Array, weight: Array, batch_axis: int) -> list[Any]:
     """MXNet's losses broadcast a weight from the right, so it needs the axes of the output."""
     stock = (kind for kind in type(loss).__mro__ if kind.__module__ == mx.gluon.loss.__name__)
     if next(stock, mx.gluon.loss.Loss) is mx.gluon.loss.Loss or isinstance(weight, Fields):

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._distributed.workers import Workers
-from .._mxnet import mx
+from .._mxnet import Array, Model, Parameter, Trainer, mx
 from .._mxnet.arrays import zero
 from .._mxnet.parameters import arrays_of, is_fresh, set_fresh, trainer_parameters, zero_gradients
 from .._mxnet.trainers import trainable
-from .._mxnet.types import Array, Model, Parameter, Trainer
 
 nd = mx.nd
 

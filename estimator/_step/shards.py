@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from .._mxnet import NDArray, mx, trainers
+from .._mxnet import Array, Context, NDArray, Trainer, mx, trainers
 from .._mxnet.arrays import length_along, sliced, zero
 from .._mxnet.parameters import arrays_of, is_fresh, set_fresh
-from .._mxnet.types import Array, Context, Trainer
 
 
 class Shards(list):
@@ -91,7 +90,7 @@ def weighted_by_size(losses: list[Array], sizes: Sequence[int]) -> list[Any]:
     return [loss * (size * len(sizes) / sum(sizes)) for loss, size in zip(losses, sizes)]
 
 
-def step_size(losses: list[Array], data: Any, batch_axis: int) -> int:
+def step_size(losses: list[Array], data: Array, batch_axis: int) -> int:
     """What the summed gradient is divided by: the first axis of the loss of the whole batch."""
     shapes = [loss.shape or (1,) for loss in losses]
     leading = sum(shape[0] for shape in shapes)
@@ -118,7 +117,7 @@ def zero_idle_gradients(trainer: Trainer, data: Any) -> None:
             set_fresh(arrays[parameter.list_ctx().index(context)], any(map(is_fresh, arrays)))
 
 
-def samples_averaged(losses: list[Array], data: Any, batch_axis: int) -> int | None:
+def samples_averaged(losses: list[Array], data: Array, batch_axis: int) -> int | None:
     """The number of samples, if the loss has no entry for each of them."""
     if data is None or not data.shape:
         return None

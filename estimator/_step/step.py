@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._distributed import replicas
 from .._distributed.workers import IDLE
-from .._mxnet import BACKWARD_RACES, mx, trainers
+from .._mxnet import BACKWARD_RACES, Batch, Trainer, mx, trainers
 from .._mxnet.parameters import is_deferred
-from .._mxnet.types import Batch, Trainer
-from .._run.state import Run
+from .._run import Run
 from . import gradients
 from .fast.optimizer import fast_step
 from .gradients import Clipping

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .._extras import require
 from .._io.codec import can_encode
 from .._mxnet import mx, trainers
-from .._run.hooks import Hooks, Traits
-from .._run.state import Run, run_of
+from .._run import Hooks, Run, Traits, run_of
 from .._step.step import infer_shapes
 from ..events import BatchBegin, BatchEnd, EpochBegin, EpochEnd, TrainBegin, TrainEnd
 

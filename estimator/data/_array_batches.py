@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._mxnet import NDArray, mx
+from .._mxnet import Data, NDArray, mx
 from .._mxnet.arrays import TYPE_FLAGS, from_numpy
-from .._mxnet.types import Data
 from .._mxnet.unmodified import untouched
 
 _data = mx.gluon.data

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from .._checks import check_count, warn
-from .._mxnet import generators, mx
+from .._mxnet import Batch, Data, generators, mx
 from .._mxnet.arrays import sliced
-from .._mxnet.types import Batch, Data
 from ._loader import LoaderSource, carried_over, carry_over, sharded_sampler
 from ._sampler import ShardedSampler
 from ._source import Source, State

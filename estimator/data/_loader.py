@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from .._mxnet import generators, mx
-from .._mxnet.types import Batch, Data
+from .._mxnet import Batch, Data, generators, mx
 from ._array_batches import can_gather, gathered
 from ._sampler import ShardedSampler
 from ._source import Source, State, skipped

@@ -8,8 +8,7 @@ import numpy as np
 
 from .._checks import check_count
 from .._distributed.backends import backend_of
-from .._mxnet import mx
-from .._mxnet.types import Trainer
+from .._mxnet import Trainer, mx
 
 
 class ShardedSampler(mx.gluon.data.Sampler):

@@ -8,8 +8,7 @@ from itertools import islice
 from typing import Any
 
 from .._distributed.workers import Workers
-from .._mxnet import generators
-from .._mxnet.types import Batch, Data
+from .._mxnet import Batch, Data, generators
 from ._sampler import ShardedSampler
 
 # Checkpoints store this under the keys "random", "carried_over", "batches", and those of `parts`.

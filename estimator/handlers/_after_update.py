@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._run.hooks import Hooks, Traits
-from .._run.state import Run, run_of
+from .._run import Hooks, Run, Traits, run_of
 from .._step.step import update_mark
 from ..events import BatchEnd, TrainBegin
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_metric_references
 from .._distributed.backends import backend_of
-from .._mxnet.types import Data, Handler, Metric, Trainer
-from .._run.dispatch import check_handlers, is_a, traits_of
+from .._mxnet import Data, Handler, Metric, Trainer
+from .._run import check_handlers, is_a, traits_of
 from ..data._batches import source_of
 from .gradient_update import GradientUpdateHandler
 from .logging import LoggingHandler
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
     from ..estimator import Estimator
 
 
-def for_fit(estimator: Estimator, val_data: Data, event_handlers: Any) -> list[Any]:
+def for_fit(
+    estimator: Estimator, val_data: Data, event_handlers: Handler | Iterable[Handler] | None
+) -> list[Any]:
     given, metrics = check_handlers(event_handlers), estimator.train_metrics
     defaults: list[Handler] = [StoppingHandler()]  # it takes its limits from the estimator
     if _lacks(given, GradientUpdateHandler):
@@ -33,7 +36,9 @@ def for_fit(estimator: Estimator, val_data: Data, event_handlers: Any) -> list[A
     return _in_order(given, defaults, [*metrics, *estimator.val_metrics])
 
 
-def for_evaluate(estimator: Estimator, event_handlers: Any) -> list[Any]:
+def for_evaluate(
+    estimator: Estimator, event_handlers: Handler | Iterable[Handler] | None
+) -> list[Any]:
     given, metrics = check_handlers(event_handlers), estimator.val_metrics
     kinds = [kind for kind in (MetricHandler, LoggingHandler) if _lacks(given, kind)]
     return _in_order(given, [kind(metrics=metrics) for kind in kinds], metrics)
@@ -43,7 +48,7 @@ def _lacks(handlers: list[Handler], kind: type) -> bool:
     return not any(is_a(each, kind) and traits_of(each).replaces_default for each in handlers)
 
 
-def _is_not_empty(data: Any, trainer: Trainer) -> bool:
+def _is_not_empty(data: Data, trainer: Trainer) -> bool:
     if data is None or data is False:
         return False
     if hasattr(data, "shape") or source_of(data).length() != 0:

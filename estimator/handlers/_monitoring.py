@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._run.hooks import Hooks
-from .._run.monitor import Monitor
-from .._run.state import Run, run_of
+from .._mxnet import Metric
+from .._run import Hooks, Monitor, Run, run_of
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
@@ -22,7 +21,7 @@ class Monitoring(Hooks):
     _value_monitor: Monitor
     _is_monitoring = False
 
-    def _take_monitor(self, monitor: Any, mode: str) -> None:
+    def _take_monitor(self, monitor: Metric | str, mode: str) -> None:
         self.monitor, self._monitor_mode = monitor, mode
         self._value_monitor = Monitor(monitor, mode)
         self.monitor_op = self._taken_op = np.less if self._value_monitor.minimises else np.greater

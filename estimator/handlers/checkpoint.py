@@ -14,12 +14,10 @@ from .._checkpoints.retention import Score
 from .._checkpoints.writer import SaveContext, Writer, writer_for
 from .._checks import check_count, check_period, check_positive
 from .._io import atomic
+from .._mxnet import Metric
 from .._mxnet.blocks import traced_graph
 from .._mxnet.trainers import store_kind, update_on_devices
-from .._run.dispatch import is_a, is_ours
-from .._run.hooks import Traits
-from .._run.position import Limits, Position
-from .._run.state import Run, run_of
+from .._run import Limits, Position, Run, Traits, is_a, is_ours, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 from ._monitoring import Monitoring
 
@@ -61,7 +59,7 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         self,
         model_dir: str | os.PathLike[str],
         model_prefix: str = "model",
-        monitor: Any = None,
+        monitor: Metric | str | None = None,
         verbose: int = 0,
         save_best: bool = False,
         mode: str = "auto",

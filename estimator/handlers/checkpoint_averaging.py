@@ -10,8 +10,7 @@ from .._checkpoints.store import PARAMS, Store
 from .._io import params_file
 from .._mxnet.parameters import structural_names
 from .._mxnet.trainers import put_weights
-from .._run.hooks import Hooks
-from .._run.state import Run, run_of
+from .._run import Hooks, Run, run_of
 from ..events import TrainEnd
 from .checkpoint import CheckpointHandler
 from .weight_averaging import WeightAveragingHandler

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .._mxnet import NDArray, mx, trainers
 from .._mxnet.arrays import assign
 from .._mxnet.parameters import arrays_of, matching
-from .._run.state import Run
+from .._run import Run
 from ._after_update import AfterUpdate
 
 if TYPE_CHECKING:

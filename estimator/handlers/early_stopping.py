@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from .._mxnet import Metric
+from .._run import Run, Stop, Traits, run_of
 from .._run.best_weights import BestWeights
-from .._run.hooks import Traits
-from .._run.position import Stop
-from .._run.state import Run, run_of
 from ..events import EpochEnd, TrainBegin, TrainEnd
 from ._monitoring import Monitoring
 
@@ -31,7 +30,7 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Monitoring):
 
     def __init__(
         self,
-        monitor: Any,
+        monitor: Metric | str,
         min_delta: float = 0,
         patience: int = 0,
         mode: str = "auto",

@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._checks import accepted_by, check_count
 from .._mxnet.arrays import plain
-from .._run.hooks import Hooks, Traits
-from .._run.position import Ending, Stop
-from .._run.state import Run, run_of
+from .._run import Ending, Hooks, Run, Stop, Traits, run_of
 from ..events import EVENTS, EventHandler
 from ..history import History
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_count, check_positive, warn
-from .._mxnet import trainers
+from .._mxnet import Trainer, trainers
 from .._mxnet.arrays import arrays_in
-from .._mxnet.types import Trainer
-from .._run.hooks import Hooks, Traits
-from .._run.state import Run, run_of
+from .._run import Hooks, Run, Traits, run_of
 from .._step.fields import batch_step_size, first_input
 from .._step.gradients import Clipping, GradientSums, weigh_among_workers
 from .._step.shards import samples_averaged

@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._run.hooks import Hooks
-from .._run.state import Run, run_of
+from .._run import Hooks, Run, run_of
 from ..events import EpochEnd, TrainBegin, TrainEnd, TrainError
 
 if TYPE_CHECKING:

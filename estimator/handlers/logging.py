@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import numbers
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_metrics
+from .._mxnet import Metric
 from .._mxnet.arrays import plain
-from .._run.hooks import Hooks, Traits
-from .._run.state import Run, run_of
+from .._run import Hooks, Run, Traits, run_of
 from .._step.fields import samples_in
 from ..events import BatchBegin, BatchEnd, EpochBegin, EpochEnd, TrainBegin, TrainEnd
 
@@ -30,7 +31,10 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
     log_interval_time: float
 
     def __init__(
-        self, log_interval: int | str = "epoch", metrics: Any = None, priority: float = math.inf
+        self,
+        log_interval: int | str = "epoch",
+        metrics: Metric | Iterable[Metric] | None = None,
+        priority: float = math.inf,
     ) -> None:
         super().__init__()
         if isinstance(log_interval, numbers.Integral) and int(log_interval) > 0:

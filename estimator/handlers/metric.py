@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_metrics
-from .._mxnet.types import Metric
-from .._run.hooks import Hooks, Traits
+from .._mxnet import Metric
+from .._run import Hooks, Traits
 from .._run.tracker import update_metric
 from ..events import BatchEnd, EpochBegin
 
@@ -19,7 +20,7 @@ class MetricHandler(EpochBegin, BatchEnd, Hooks):
 
     _handler_traits = Traits(runs_when_idle=False)
 
-    def __init__(self, metrics: Any, priority: float = -1000) -> None:
+    def __init__(self, metrics: Metric | Iterable[Metric] | None, priority: float = -1000) -> None:
         self.metrics = check_metrics(metrics)
         self.priority = priority
 

@@ -9,8 +9,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_number
-from .._run.hooks import Hooks
-from .._run.state import Run, run_of
+from .._run import Hooks, Run, run_of
 from ..events import BatchEnd, TrainBegin
 
 if TYPE_CHECKING:

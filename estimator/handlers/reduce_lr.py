@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_count, check_no_scheduler, check_number
+from .._mxnet import Metric
+from .._run import Hooks, Monitor, Run, run_of
 from .._run.best_weights import BestWeights
-from .._run.hooks import Hooks
-from .._run.monitor import Monitor
-from .._run.state import Run, run_of
 from ..events import EpochEnd, TrainBegin
 from .logging import format_rate
 
@@ -29,7 +28,7 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd, Hooks):
 
     def __init__(
         self,
-        monitor: Any,
+        monitor: Metric | str,
         *,
         factor: float = 0.1,
         patience: int = 10,

@@ -7,11 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_no_scheduler, check_number
-from .._mxnet import mx
+from .._mxnet import Trainer, mx
 from .._mxnet.trainers import updaters, updates_on_servers
-from .._mxnet.types import Trainer
-from .._run.hooks import Hooks, Traits
-from .._run.state import run_of
+from .._run import Hooks, Traits, run_of
 from ..events import BatchBegin, EpochBegin, TrainBegin
 
 if TYPE_CHECKING:

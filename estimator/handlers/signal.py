@@ -9,9 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .._checks import warn
-from .._run.hooks import Hooks
+from .._run import Hooks, run_of
 from .._run.interrupts import Interrupts
-from .._run.state import run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ import numpy as np
 from .._checks import check_period
 from .._mxnet import trainers
 from .._mxnet.parameters import arrays_of, matching
-from .._run.hooks import Hooks
-from .._run.state import Run, run_of
+from .._run import Hooks, Run, run_of
 from .._step.fields import batch_step_size
 from ..events import BatchEnd, EpochEnd
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_period
-from .._mxnet.types import Handler
-from .._run.hooks import Hooks, Traits
-from .._run.position import Ending, Limits, Stop
-from .._run.state import Run, run_of
+from .._mxnet import Handler
+from .._run import Ending, Hooks, Limits, Run, Stop, Traits, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:

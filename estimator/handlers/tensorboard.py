@@ -7,8 +7,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from .._extras import require
-from .._run.hooks import Hooks
-from .._run.state import Run, run_of
+from .._run import Hooks, Run, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._mxnet import Array, Metric
 from .._mxnet.arrays import arrays_in
 from .._mxnet.parameters import arrays_of, distinct_arrays
-from .._mxnet.types import Array, Metric
-from .._run.hooks import Hooks
-from .._run.state import Run, run_of
+from .._run import Hooks, Run, run_of
 from .._step.gradients import finite_flag
 from ..events import BatchEnd, EpochEnd, TrainBegin
 

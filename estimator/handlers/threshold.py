@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_number
-from .._run.hooks import Hooks
-from .._run.monitor import Monitor
-from .._run.state import Run, run_of
+from .._mxnet import Metric
+from .._run import Hooks, Monitor, Run, run_of
 from ..events import EpochEnd, TrainBegin
 
 if TYPE_CHECKING:
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 class ThresholdHandler(TrainBegin, EpochEnd, Hooks):
     """Stop after the epoch in which `monitor` is at least as good as `target`."""
 
-    def __init__(self, monitor: Any, target: float, mode: str = "auto") -> None:
+    def __init__(self, monitor: Metric | str, target: float, mode: str = "auto") -> None:
         self._monitor = Monitor(monitor, mode)
         self.target = check_number("target", target)
 

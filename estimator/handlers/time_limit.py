@@ -7,9 +7,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_positive
-from .._run.hooks import Hooks
-from .._run.position import Ending, Stop
-from .._run.state import Run, run_of
+from .._run import Ending, Hooks, Run, Stop, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from .._checks import accepted_by, check_period
 from .._distributed.workers import IDLE
-from .._mxnet.types import Data, Metric
-from .._run.dispatch import check_handlers
-from .._run.hooks import Hooks, Traits
+from .._mxnet import Data, Handler, Metric
+from .._run import Hooks, Run, Traits, Validation, check_handlers, run_of
 from .._run.merging import merge_metrics
-from .._run.state import Run, Validation, run_of
 from .._run.tracker import ROLES, counts_set_aside, tracker_for
 from .._step.step import start_workers
 from ..data._batches import check_data
@@ -44,7 +42,7 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
         epoch_period: int | None = 1,
         batch_period: int | None = None,
         priority: float = -1000,
-        event_handlers: Any = None,
+        event_handlers: Handler | Iterable[Handler] | None = None,
         *,
         name: str = "validation",
         at_start: bool = False,

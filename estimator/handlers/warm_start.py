@@ -6,8 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from .. import weights
-from .._run.hooks import Hooks, Traits
-from .._run.state import Run
+from .._run import Hooks, Run, Traits
 from ..events import TrainBegin
 
 if TYPE_CHECKING:

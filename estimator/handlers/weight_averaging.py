@@ -11,8 +11,7 @@ import numpy as np
 from .._checks import check_number
 from .._mxnet.parameters import arrays_of, distinct_arrays, distinct_parameters, write_weights
 from .._mxnet.trainers import put_weights
-from .._run.hooks import Traits
-from .._run.state import Run
+from .._run import Run, Traits
 from ._after_update import AfterUpdate
 
 if TYPE_CHECKING:
@@ -58,7 +57,7 @@ class WeightAveragingHandler(AfterUpdate):
 
     def _run_started(self, estimator: Estimator, run: Run) -> None:
         super()._run_started(estimator, run)
-        self._is_due(run, run.source.length())
+        self._check_length(run, run.source.length())
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self._count, "averages": self._averages}
@@ -70,7 +69,7 @@ class WeightAveragingHandler(AfterUpdate):
             self._averages[name] = [saved[i % len(saved)].copyto(x.context) for i, x in arrays]
 
     def _after_update(self, estimator: Estimator, run: Run) -> None:
-        if not self._is_due(run, run.source.epoch_length):
+        if self.last_fraction and not self._has_reached(run, 1 - self.last_fraction):
             return
         self._count += 1
         eta = self.eta or 0
@@ -85,17 +84,19 @@ class WeightAveragingHandler(AfterUpdate):
             for average, array in zip(self._averages[name], arrays_of(parameter)):
                 average += (array.as_nd_ndarray().astype(wide, copy=False) - average) * weight
 
-    def _is_due(self, run: Run, epoch_length: int | None) -> bool:
-        if self.last_fraction in (None, 1):
-            return True
-        limits, start = run.handlers.limits(run), 1 - (self.last_fraction or 0)
-        begins_in_first = limits.epochs is not None and limits.epochs * start < 1 - 1e-12
+    def _has_reached(self, run: Run, fraction: float) -> bool:
+        self._check_length(run, length := run.source.epoch_length)
+        done = run.handlers.limits(run).fraction_done(run.position, length)
+        return not fraction or done > fraction + 1e-12
+
+    def _check_length(self, run: Run, epoch_length: int | None) -> None:
+        epochs = run.handlers.limits(run).epochs or 0
+        begins_in_first = 0 < epochs * (1 - (self.last_fraction or 1)) < 1 - 1e-12
         if begins_in_first and not (epoch_length or run.position.epoch):
             raise ValueError(
                 f"last_fraction={self.last_fraction} begins within the first epoch, whose length "
                 "the data does not tell. Give Batches an epoch_length, or give fit batches=."
             )
-        return limits.fraction_done(run.position, epoch_length) > start + 1e-12
 
     @contextmanager
     def _evaluated_weights(self) -> Iterator[None]:

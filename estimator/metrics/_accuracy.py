@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any
 
 from .._metrics import Kernel, Rule
 from .._mxnet import mx_metric
-from ._base import Compiled, Setting
+from ._base import Compiled, Names, Setting
 from ._plan import Plan, Shape, along_axis, elementwise, mismatch, same_layout, scores
 
 _FRACTIONS = (
@@ -42,8 +41,8 @@ class Accuracy(Compiled, mx_metric.Accuracy):
         self,
         axis: int = 1,
         name: str = "accuracy",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         sparse_label: bool = True,
     ) -> None:
@@ -75,8 +74,8 @@ class TopKAccuracy(Compiled, mx_metric.TopKAccuracy):
         self,
         top_k: int = 1,
         name: str = "top_k_accuracy",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         axis: int = 1,
         sparse_label: bool = True,
@@ -101,8 +100,8 @@ class BinaryAccuracy(Compiled):
     def __init__(
         self,
         name: str = "binary_accuracy",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         threshold: float = 0.5,
     ) -> None:
         super().__init__(name, output_names, label_names, has_global_stats=True)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from .._metrics import Kernel
-from ._base import Setting
+from ._base import Names, Setting
 from ._plan import Plan, Shape, check_single_label, mismatch, one_per_label, scores
 from ._pooled import Pooled
 
@@ -30,8 +29,8 @@ class AUC(Pooled):
     def __init__(
         self,
         name: str = "auc",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         bins: int = 8192,
         from_logits: bool = False,

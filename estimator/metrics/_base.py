@@ -9,14 +9,13 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, Union
 
 import numpy as np
 
 from .._checks import warn
 from .._metrics import Accumulator, Fault, bind, force_copies, set_array_type
-from .._mxnet import IS_MXNET_2, LIBRARY, NDArray, mx, mx_metric
-from .._mxnet.types import Array
+from .._mxnet import IS_MXNET_2, LIBRARY, Array, Metric, NDArray, mx, mx_metric
 from ._arrays import as_array, by_device
 from ._device import DeviceSums, Partial, copied_to
 from ._plan import Plan, Shape, mismatch
@@ -24,6 +23,7 @@ from ._route import route_for
 
 _Metric = TypeVar("_Metric", bound="Compiled")
 
+Names = Union[Sequence[Union[int, str]], int, str, None]  # of the outputs or labels that are read
 COUNTS = ("num_inst", "sum_metric", "global_num_inst", "global_sum_metric")
 # The public metrics by name. A class enters by declaring `higher_is_better`.
 REGISTRY: dict[str, type[Compiled]] = {}
@@ -189,11 +189,11 @@ class Compiled(mx_metric.EvalMetric):
         total, count = added(partials)
         self._add(total, count)
 
-    def _merge(self, other: Any) -> None:
+    def _merge(self, other: Metric) -> None:
         for name in self._state:
             self._write(name, padded_sum(self._read(name), other._read(name)))
 
-    def _align(self, label: Any, pred: Any) -> tuple[Any, Any]:
+    def _align(self, label: Array, pred: Array) -> tuple[Any, Any]:
         return label, pred
 
     # Helpers for those.
@@ -273,7 +273,7 @@ class Compiled(mx_metric.EvalMetric):
             )
         return labels, preds
 
-    def _prepare(self, label: Any, pred: Any) -> tuple[Any, Any, Plan | None]:
+    def _prepare(self, label: Array, pred: Array) -> tuple[Any, Any, Plan | None]:
         pred = as_array(pred, "predictions")
         if not self._labelled:
             return None, pred, self._plan((), pred.shape) if pred.size else None

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .._metrics import Kernel
-from .._mxnet import namesake
-from ._base import COUNTS, Compiled, Setting, Total, added
+from .._mxnet import Metric, namesake
+from ._base import COUNTS, Compiled, Names, Setting, Total, added
 from ._plan import Plan, Shape, scores
 
 _COUNTS = ("true_negatives", "false_positives", "false_negatives", "true_positives")
@@ -53,7 +53,7 @@ class _Binary(Compiled):
             held["global_" + name] += int(count)
         self._rescore()
 
-    def _merge(self, other: Any) -> None:
+    def _merge(self, other: Metric) -> None:
         super()._merge(other)
         if not self._by_batch:
             self._rescore()
@@ -78,8 +78,8 @@ class F1(_Binary, namesake("F1")):  # type: ignore[misc]
     def __init__(
         self,
         name: str = "f1",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         average: str = "macro",
         *,
         axis: int = 1,
@@ -108,8 +108,8 @@ class MCC(_Binary, namesake("MCC")):  # type: ignore[misc]
     def __init__(
         self,
         name: str = "mcc",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         average: str = "macro",
         *,
         axis: int = 1,

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from math import isqrt, prod
-from typing import Any
 
 import numpy as np
 
 from .._metrics import Kernel, Rule
-from .._mxnet import namesake
-from ._base import Compiled, Setting, Total, added, one_of, padded_sum
+from .._mxnet import Metric, namesake
+from ._base import Compiled, Names, Setting, Total, added, one_of, padded_sum
 from ._plan import MAX_CLASSES, Plan, Shape, check_single_label, mismatch, one_per_label, scores
 from ._pooled import Pooled
 
@@ -61,8 +60,8 @@ class _PerClass(Pooled):
     def __init__(
         self,
         name: str,
-        output_names: Any,
-        label_names: Any,
+        output_names: Names,
+        label_names: Names,
         average: str,
         threshold: float | None,
         axis: int,
@@ -125,8 +124,8 @@ class Precision(_PerClass):
     def __init__(
         self,
         name: str = "precision",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         average: str = "binary",
         threshold: float | None = None,
@@ -147,8 +146,8 @@ class Recall(_PerClass):
     def __init__(
         self,
         name: str = "recall",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         average: str = "binary",
         threshold: float | None = None,
@@ -170,8 +169,8 @@ class Fbeta(_PerClass):
     def __init__(
         self,
         name: str = "fbeta",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         beta: float = 1.0,
         average: str = "binary",
@@ -200,8 +199,8 @@ class ConfusionMatrix(Pooled):
     def __init__(
         self,
         name: str = "confusion_matrix",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         threshold: float | None = None,
         axis: int = 1,
@@ -236,8 +235,8 @@ class PCC(Compiled, namesake("PCC")):  # type: ignore[misc]
     def __init__(
         self,
         name: str = "pcc",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         has_global_stats: bool = True,
         *,
         axis: int = 1,
@@ -259,6 +258,6 @@ class PCC(Compiled, namesake("PCC")):  # type: ignore[misc]
         self.num_inst += updates
         self.global_num_inst += updates
 
-    def _merge(self, other: Any) -> None:
+    def _merge(self, other: Metric) -> None:
         super()._merge(other)
         self.k = len(self.gcm)

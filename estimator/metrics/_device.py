@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._mxnet import mx
+from .._mxnet import Array, Context, mx
 from .._mxnet.arrays import from_numpy
-from .._mxnet.types import Array, Context
 from ._cuda import HEADER, SCRATCH, Launcher
 from ._plan import Plan
 
@@ -61,8 +60,10 @@ class _DeviceAccumulator:
                 "it failed. Reset the metric to go on."
             )
         sums = state[HEADER:].view(np.int64 if self._plan.layout.counts else np.float64)
-        sums = self._plan.trimmed(sums) if sums.any() else sums[:0]
-        sums = np.pad(sums.astype(np.float64), (self._start * bool(sums.size), 0))
+        if sums.any():
+            sums = np.pad(self._plan.trimmed(sums).astype(np.float64), (self._start, 0))
+        else:
+            sums = np.empty(0)
         return Partial(sums, int(fault), bad_value, bool(notice), failure)
 
 
@@ -73,7 +74,7 @@ class DeviceSums:
         self._accumulators: dict[tuple[int, int, int], _DeviceAccumulator] = {}
         self._scratch: dict[int, Any] = {}
 
-    def add(self, launcher: Launcher, device: int, label: Any, pred: Any, update: int) -> None:
+    def add(self, launcher: Launcher, device: int, label: Array, pred: Array, update: int) -> None:
         layout, first, count = launcher.layout, 0, 1
         if not launcher.plan.per_update:
             update = 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._metrics import Kernel
 from .._mxnet import mx_metric, namesake
-from ._base import Compiled, Setting
+from ._base import Compiled, Names, Setting
 from ._plan import Plan, Shape, scores
 
 
@@ -136,8 +136,8 @@ class CrossEntropy(_Entropy, namesake("CrossEntropy")):  # type: ignore[misc]
         self,
         eps: float = 1e-12,
         name: str = "cross-entropy",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         from_logits: bool = False,
         axis: int = 1,
@@ -156,8 +156,8 @@ class NegativeLogLikelihood(_Entropy, namesake("NegativeLogLikelihood")):  # typ
         self,
         eps: float = 1e-12,
         name: str = "nll-loss",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         from_logits: bool = False,
         axis: int = 1,
@@ -177,8 +177,8 @@ class Perplexity(_LogLoss, namesake("Perplexity")):  # type: ignore[misc]
         ignore_label: float | None,
         axis: int = -1,
         name: str = "perplexity",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         from_logits: bool = False,
     ) -> None:

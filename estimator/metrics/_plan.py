@@ -60,7 +60,7 @@ class Plan(NamedTuple):
             return sums
         last = np.flatnonzero(sums)[-1]
         side = isqrt(last) if self.kernel == Kernel.CONFUSION else last // 3
-        return sums[: self._replace(limit=side + 1).layout.size].copy()
+        return sums[: self._replace(limit=side + 1).layout.size]
 
 
 class Layout(NamedTuple):

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ._base import Compiled, Total, added, padded_sum
+from .._mxnet import Metric
+from ._base import Compiled, Names, Total, added, padded_sum
 
 
 class Pooled(Compiled):
@@ -14,7 +15,7 @@ class Pooled(Compiled):
     _global_sums = Total()
     _state = ("_sums", "_global_sums")
 
-    def __init__(self, name: str, output_names: Any, label_names: Any, **settings: Any) -> None:
+    def __init__(self, name: str, output_names: Names, label_names: Names, **settings: Any) -> None:
         super().__init__(name, output_names, label_names, has_global_stats=True)
         self._configure(**settings)
 
@@ -49,7 +50,7 @@ class Pooled(Compiled):
         sums = added(partials)
         self._include(sums, sums)
 
-    def _merge(self, other: Any) -> None:
+    def _merge(self, other: Metric) -> None:
         self._include(other._sums, other._global_sums)
 
     def _include(self, sums: np.ndarray, global_sums: np.ndarray) -> None:

@@ -9,9 +9,8 @@ from functools import cache
 from typing import Any
 
 from .._checks import is_from_package
-from .._mxnet import mx_metric
-from .._mxnet.types import Metric
-from ._base import REGISTRY, Compiled
+from .._mxnet import Metric, mx_metric
+from ._base import REGISTRY, Compiled, Names
 
 
 class CompositeEvalMetric(mx_metric.CompositeEvalMetric):
@@ -21,8 +20,8 @@ class CompositeEvalMetric(mx_metric.CompositeEvalMetric):
         self,
         metrics: Iterable[Metric] | None = None,
         name: str = "composite",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
     ) -> None:
         super().__init__([create(each) for each in metrics or []], name, output_names, label_names)
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .._metrics import Kernel
-from .._mxnet import namesake
-from ._base import COUNTS, Compiled, Setting, Total, added, one_of
+from .._mxnet import Array, Metric, namesake
+from ._base import COUNTS, Compiled, Names, Setting, Total, added, one_of
 from ._moments import merged_moments, merged_spread
 from ._plan import Plan, Shape, along_axis, elementwise, mismatch, same_layout
 from ._pooled import Pooled
@@ -23,7 +23,7 @@ class _Error(Compiled):
     def _take_average(self, average: str) -> None:
         self._configure(average=one_of("average", average, ("macro", "micro")))
 
-    def _align(self, label: Any, pred: Any) -> tuple[Any, Any]:
+    def _align(self, label: Array, pred: Array) -> tuple[Any, Any]:
         """Broadcast as MXNet does, where one side has one value for several of the other."""
         if same_layout(label.shape, pred.shape):
             return label, pred
@@ -35,11 +35,9 @@ class _Error(Compiled):
         if math.prod(shape) > max(label.size, pred.size):  # every label against every prediction
             return label, pred
         label, pred = (x.reshape((1,) * (len(shape) - x.ndim) + x.shape) for x in sides)
-        return (
-            (label.broadcast_to(shape), pred)
-            if label.shape != shape
-            else (label, pred.broadcast_to(shape))
-        )
+        if label.shape == shape:
+            return label, pred.broadcast_to(shape)
+        return label.broadcast_to(shape), pred
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         return elementwise(Kernel.ERRORS, label, pred)._replace(power=self._power)
@@ -61,8 +59,8 @@ class MAE(_Error, namesake("MAE")):  # type: ignore[misc]
     def __init__(
         self,
         name: str = "mae",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         average: str = "macro",
     ) -> None:
@@ -78,8 +76,8 @@ class MSE(_Error, namesake("MSE")):  # type: ignore[misc]
     def __init__(
         self,
         name: str = "mse",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         average: str = "macro",
     ) -> None:
@@ -96,8 +94,8 @@ class RMSE(_Error, namesake("RMSE")):  # type: ignore[misc]
     def __init__(
         self,
         name: str = "rmse",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         *,
         average: str = "macro",
     ) -> None:
@@ -139,7 +137,7 @@ class PearsonCorrelation(Compiled, namesake("PearsonCorrelation")):  # type: ign
                 self._add(0.0, pairs)
                 self._pool(moments)
 
-    def _merge(self, other: Any) -> None:
+    def _merge(self, other: Metric) -> None:
         for name in COUNTS:
             self._write(name, self._read(name) + other._read(name))
         if self.average != "macro":
@@ -157,7 +155,9 @@ class R2(Pooled):
     higher_is_better = True
     _outputs = 0
 
-    def __init__(self, name: str = "r2", output_names: Any = None, label_names: Any = None) -> None:
+    def __init__(
+        self, name: str = "r2", output_names: Names = None, label_names: Names = None
+    ) -> None:
         super().__init__(name, output_names, label_names)
 
     def reset(self) -> None:
@@ -210,8 +210,8 @@ class MeanCosineSimilarity(Compiled):
     def __init__(
         self,
         name: str = "cos_sim",
-        output_names: Any = None,
-        label_names: Any = None,
+        output_names: Names = None,
+        label_names: Names = None,
         eps: float = 1e-12,
         *,
         axis: int = -1,
@@ -231,7 +231,7 @@ class MeanPairwiseDistance(Compiled):
     p = Setting(2)
 
     def __init__(
-        self, name: str = "mpd", output_names: Any = None, label_names: Any = None, p: float = 2
+        self, name: str = "mpd", output_names: Names = None, label_names: Names = None, p: float = 2
     ) -> None:
         if not 0 < p < math.inf:
             raise ValueError(f"p is {p!r}, but must be finite and above 0.")

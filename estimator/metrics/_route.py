@@ -9,9 +9,8 @@ import numpy as np
 
 from .._checks import warn
 from .._metrics import Kernel, Rule, sums_on_host
-from .._mxnet import mx
+from .._mxnet import Array, Context, mx
 from .._mxnet.arrays import from_numpy
-from .._mxnet.types import Context
 from ._cuda import TYPE_NAMES, Launcher, has_nvrtc
 from ._device import LOCK, DeviceSums, Partial, copied_to
 from ._plan import Plan
@@ -31,13 +30,13 @@ class Route(NamedTuple):
     device: int
     label_moves: bool
 
-    def add(self, sums: DeviceSums, label: Any, pred: Any, update: int) -> None:
+    def add(self, sums: DeviceSums, label: Array, pred: Array, update: int) -> None:
         if self.label_moves:
             label = copied_to(mx.gpu(self.device), label)
         sums.add(self.launcher, self.device, label, pred, update)
 
 
-def route_for(plan: Plan, types: tuple[int, int], label: Any, pred: Any) -> Route | None:
+def route_for(plan: Plan, types: tuple[int, int], label: Array, pred: Array) -> Route | None:
     """None if the arrays are to be copied to the host. `types` are MXNet's flags."""
     if _why_no_kernels() or plan.is_open_ended or plan.layout.size > _MAX_SUMS:
         return None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._io import atomic, params_file
+from .._mxnet import Block, Parameter
 from .._mxnet.parameters import (
     arrays_of,
     distinct_arrays,
@@ -22,7 +23,6 @@ from .._mxnet.parameters import (
     trainer_of,
 )
 from .._mxnet.trainers import master_copies
-from .._mxnet.types import Block, Parameter
 from . import _matching
 from ._formats import Listing, Stored, format_of
 

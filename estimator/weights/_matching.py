@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._mxnet import mx
+from .._mxnet import Block, mx
 from .._mxnet.blocks import convolution_settings
 from .._mxnet.parameters import distinct_parameters, structural_names
-from .._mxnet.types import Block
 
 _TENSORFLOW_NAMES = {
     "kernel": "weight",

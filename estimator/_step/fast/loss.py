@@ -5,8 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
-from ..._mxnet import NDArray, amp_is_on, mx
-from ..._mxnet.types import Array, Block
+from ..._mxnet import Array, Block, NDArray, amp_is_on, mx
 from ..._mxnet.unmodified import untouched
 
 _losses = mx.gluon.loss

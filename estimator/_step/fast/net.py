@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._mxnet import NDArray, mx
-from ..._mxnet.types import Array, Block
+from ..._mxnet import Array, Block, NDArray, mx
 from ..._mxnet.unmodified import untouched
 
 _is_plain = untouched(mx.gluon.HybridBlock, "__call__", "forward", "_call_cached_op", exact=False)

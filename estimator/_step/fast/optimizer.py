@@ -14,9 +14,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..._mxnet import LIBRARY, mx
+from ..._mxnet import LIBRARY, Optimizer, Trainer, mx
 from ..._mxnet.arrays import arrays_in
-from ..._mxnet.types import Optimizer, Trainer
 from ..._mxnet.unmodified import untouched
 
 _SGD, _ADAM, _TRAINER = mx.optimizer.SGD, mx.optimizer.Adam, mx.gluon.Trainer
