@@ -35,3 +35,8 @@ def test_the_table_of_handlers_is_whole_and_each_example_runs(tmp_path):
     runs = [f"est.fit(train, val, 2, [saver, {call}])" for call in calls]
     (tmp_path / "page.py").write_text("\n".join([examples(page)[0], *runs]))
     assert output_of("page.py", cwd=tmp_path).count("Train finished") == len(calls)
+
+
+def test_the_layers_are_those_that_the_check_has():
+    contract = (ROOT / "pyproject.toml").read_text().split("layers = [")[1].split("]")[0]
+    assert "\n".join(re.findall(r'"(.*)"', contract)) in (ROOT / "docs/architecture.md").read_text()
