@@ -46,7 +46,7 @@ def register(cls: _Class) -> _Class:
     def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
         if type(self) is cls:
-            vars(self)["_described_by"] = args, kwargs
+            vars(self)["_made_with"] = args, kwargs
 
     cls.__init__ = remembering  # type: ignore[misc]
     return cls
@@ -55,9 +55,9 @@ def register(cls: _Class) -> _Class:
 def _arguments_by_name(value: object) -> dict[str, Any] | None:
     """Those that it was made with. None if its class is not registered, or some have no name."""
     kind = type(value)
-    if _classes.get(kind.__name__) is not kind or "_described_by" not in vars(value):
+    if _classes.get(kind.__name__) is not kind or "_made_with" not in vars(value):
         return None
-    args, kwargs = vars(value)["_described_by"]
+    args, kwargs = vars(value)["_made_with"]
     bound = inspect.signature(kind.__init__).bind(value, *args, **kwargs)
     arguments: dict[str, Any] = {}
     for name, given in list(bound.arguments.items())[1:]:

@@ -115,3 +115,9 @@ def test_a_missing_library_names_its_extra(monkeypatch):
 
 def test_a_notebook_can_show_the_plot():
     assert History().plot()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_csv_in_an_encoding_that_must_be_guessed_is_refused(tmp_path):
+    (tmp_path / "h.csv").write_bytes("epoch,batch,損失率の値、検証\n0,4,1\n".encode("shift_jis"))
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        History.from_csv(tmp_path / "h.csv")

@@ -7,7 +7,8 @@ from typing import Any
 
 class RemembersArguments:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        instance = super().__new__(cls)
+        create: Any = super().__new__
+        instance = create(cls) if create is object.__new__ else create(cls, *args, **kwargs)
         if cls.__module__.startswith("estimator."):  # a user's class must ask, by `register`
-            vars(instance)["_described_by"] = args, kwargs
+            vars(instance)["_made_with"] = args, kwargs
         return instance

@@ -33,9 +33,11 @@ def is_a(handler: Handler, kind: type) -> bool:
 
 
 def traits_of(handler: Handler) -> Traits:
-    if isinstance(handler, Hooks):
-        return handler._handler_traits
-    return next((x for kind, x in _STOCK_TRAITS.items() if isinstance(handler, kind)), Traits())
+    bases = type(handler).__mro__
+    declared = (vars(base).get("_handler_traits", _STOCK_TRAITS.get(base)) for base in bases)
+    found = [x.__get__(handler) if isinstance(x, property) else x for x in declared if x]
+    by_field = zip(Traits(), *found)
+    return Traits._make(next((x for x in given if x != usual), usual) for usual, *given in by_field)
 
 
 def is_ours(handler: Handler) -> bool:
@@ -70,6 +72,7 @@ class Dispatcher:
         by_event = estimator._categorize_handlers(handlers) if estimator else [[]] * len(EVENTS)
         self._of: dict[str, list[Handler]] = dict(zip(EVENTS, by_event))
         self._hooked = [each for each in handlers if isinstance(each, Hooks)]
+        self._enrolled: dict[tuple[type, int], tuple[type[Hooks], Hooks]] = {}
         self._under_way = list(handlers)
         self._proposed_stops: dict[int, Stop] = {}
         self._has_swapped_weights = False
@@ -77,9 +80,9 @@ class Dispatcher:
     def __iter__(self) -> Iterator[Handler]:
         return iter(self._all)
 
-    def adopt(self, handler: Hooks) -> None:
-        if not any(each is handler for each in self._hooked):
-            self._hooked.append(handler)
+    def enrol(self, kind: type[Hooks], handler: Hooks) -> None:
+        """It need not be in the list, for a handler of the user's may pass events on to it."""
+        self._enrolled.setdefault((kind, id(handler)), (kind, handler))
 
     # The events.
 
@@ -144,35 +147,39 @@ class Dispatcher:
             handler._run_setup(self._estimator, run)
 
     def run_started(self, run: Run) -> None:
-        for handler in self._weight_setters_first():  # a warm start precedes a first validation
-            handler._run_started(self._estimator, run)
+        for kind, handler in self._in_order():
+            kind._run_started(handler, self._estimator, run)
 
     def state_restored(self, run: Run) -> None:
-        for handler in self._hooked:
-            handler._state_restored(self._estimator, run)
+        for kind, handler in self._in_order():
+            kind._state_restored(handler, self._estimator, run)
 
     def batches_done(self, run: Run) -> None:
-        for handler in self._hooked:
-            handler._batches_done(self._estimator, run)
+        for kind, handler in self._in_order():
+            kind._batches_done(handler, self._estimator, run)
 
     def evaluation_begin(self, run: Run) -> None:
-        for handler in self._hooked:
-            handler._evaluation_begin(self._estimator, run)
+        for kind, handler in self._in_order():
+            kind._evaluation_begin(handler, self._estimator, run)
 
     def evaluation_batch(self, run: Run) -> None:
-        for handler in self._hooked:
-            handler._evaluation_batch(self._estimator, run)
+        for kind, handler in self._in_order():
+            kind._evaluation_batch(handler, self._estimator, run)
 
     def evaluation_end(self, run: Run) -> None:
-        for handler in self._hooked:
-            handler._evaluation_end(self._estimator, run)
+        for kind, handler in self._in_order():
+            kind._evaluation_end(handler, self._estimator, run)
 
     def run_finishing(self, run: Run) -> None:
-        for handler in self._weight_setters_first():  # the best weights overrule the average
-            handler._run_finishing(self._estimator, run)
+        for kind, handler in self._in_order():
+            kind._run_finishing(handler, self._estimator, run)
 
-    def _weight_setters_first(self) -> list[Hooks]:
-        return sorted(self._hooked, key=lambda handler: not traits_of(handler).sets_weights)
+    def _in_order(self) -> list[tuple[type[Hooks], Hooks]]:
+        """Those enrolled in `_run_setup`, then those in `train_begin`, each by priority.
+
+        So a warm start precedes a first validation, and the best weights overrule the average.
+        """
+        return list(self._enrolled.values())
 
     # What handlers ask of one another.
 
@@ -183,7 +190,9 @@ class Dispatcher:
         return Limits.tightest(handler._own_limits(run) for handler in self._hooked)
 
     def may_save(self, run: Run) -> bool:
-        allowed = all(handler._allows_save(self._estimator, run) for handler in self._hooked)
+        allowed = all(
+            kind._allows_save(each, self._estimator, run) for kind, each in self._in_order()
+        )
         return all(run.workers.with_role("checkpoints").gather(allowed))
 
     def recorded_names(self) -> dict[str, Metric | None]:
@@ -211,8 +220,8 @@ class Dispatcher:
         outer, self._has_swapped_weights = self._has_swapped_weights, True
         try:
             with ExitStack() as stack:
-                for handler in () if outer else self._hooked:
-                    stack.enter_context(handler._evaluated_weights())
+                for kind, handler in [] if outer else self._in_order():
+                    stack.enter_context(kind._evaluated_weights(handler))
                 yield
         finally:
             self._has_swapped_weights = outer

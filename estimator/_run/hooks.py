@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from .._io.arguments import RemembersArguments
 from .._mxnet import Metric
@@ -18,8 +17,9 @@ if TYPE_CHECKING:
 Role = Literal["checkpoints", "validation"]
 
 
-@dataclass(frozen=True)
-class Traits:
+class Traits(NamedTuple):
+    """A class that inherits several handlers has all that any of them declares."""
+
     runs_user_code: bool = False
     # Whether its batch events are called on a worker that has run out of batches. The default is
     # yes for our own classes, and no for their subclasses.
@@ -27,7 +27,6 @@ class Traits:
     only_reports: bool = False  # a run resumes alike whether or not it has had its turn
     takes_the_step: bool = False  # by our own code, which weighs the workers' gradients
     replaces_default: bool = True  # of its kind
-    sets_weights: bool = False  # as the run starts or finishes, for other handlers to build on
     stop_is_final: bool = False  # when its epoch_end returns true
     role: Role | None = None
     schedule: tuple[Any, ...] | None = None  # workers share a role if their schedules are alike
@@ -37,15 +36,29 @@ class Traits:
 class Hooks(RemembersArguments):
     """A base of all our handlers, listed last so that it upsets no order of a subclass' bases.
 
-    The hooks must bear a subclass that skips `__init__` or `train_begin`.
+    Most hooks are called only once the handler has called `_enrol`, so a subclass that skips
+    `train_begin` skips them too.
     """
 
     _handler_traits: Any = Traits()  # or a property that gives them
 
-    # The loop calls these, in this order.
+    # These are called on every handler of a run.
 
     def _run_setup(self, estimator: Estimator, run: Run) -> None:
         """Before any `train_begin`."""
+
+    def _own_limits(self, run: Run) -> Limits:
+        return Limits()
+
+    def _recorded_names(self, estimator: Estimator) -> Mapping[str, Metric | None]:
+        """What it adds to the history. A name that ends in a dot stands for all that begin so."""
+        return {}
+
+    def _fed_metrics(self) -> Sequence[Metric]:
+        """Those that its `batch_end` updates."""
+        return ()
+
+    # The loop calls these on enrolled handlers, in this order.
 
     def _run_started(self, estimator: Estimator, run: Run) -> None:
         """After every `train_begin`, so a checkpoint has been found or not."""
@@ -68,29 +81,18 @@ class Hooks(RemembersArguments):
     def _run_finishing(self, estimator: Estimator, run: Run) -> None:
         """Before any `train_end`."""
 
-    # Other handlers ask these, through the dispatcher.
-
-    def _own_limits(self, run: Run) -> Limits:
-        return Limits()
+    # Other handlers ask these of enrolled ones, through the dispatcher.
 
     def _allows_save(self, estimator: Estimator, run: Run) -> bool:
         return True
-
-    def _recorded_names(self, estimator: Estimator) -> Mapping[str, Metric | None]:
-        """What it adds to the history. A name that ends in a dot stands for all that begin so."""
-        return {}
-
-    def _fed_metrics(self) -> Sequence[Metric]:
-        """Those that its `batch_end` updates."""
-        return ()
 
     def _evaluated_weights(self) -> AbstractContextManager[None]:
         """Puts other weights in the net for a while, such as an average, to be judged."""
         return nullcontext()
 
-    def _has_begun(self, estimator: Estimator, run: Run) -> None:
-        """The end of a `train_begin` that needs the hooks. Its caller may not be the loop."""
+    def _enrol(self, estimator: Estimator, run: Run, kind: type[Hooks]) -> None:
+        """Ask for the hooks of `kind`, the caller's own class. A subclass may inherit several."""
         if run.active:
-            run.handlers.adopt(self)  # a handler of the user's may be passing events on to it
-        else:
-            self._run_started(estimator, run)
+            run.handlers.enrol(kind, self)
+        else:  # a loop of the user's own, which has now started
+            kind._run_started(self, estimator, run)

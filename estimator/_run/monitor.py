@@ -11,6 +11,7 @@ from .._checks import warn
 from .._mxnet import Metric, Model, mx_metric
 from .._mxnet.arrays import plain
 from ..history import no_such_name
+from ..metrics._base import REGISTRY
 from ..metrics._registry import built_in_kind, is_built_in
 from .state import Run
 from .tracker import has_data, read, tracker_for
@@ -29,8 +30,9 @@ _HIGHER_WORDS = _words(
 
 def _direction(name: str, metric: Metric) -> str | None:
     """A subclass may have turned an accuracy into an error rate, so its name counts for more."""
-    own = vars(type(metric)).get("higher_is_better")
-    by_kind = getattr(built_in_kind(metric) or metric, "higher_is_better", None)
+    users = (vars(base) for base in type(metric).__mro__ if base not in REGISTRY.values())
+    own = next((each["higher_is_better"] for each in users if "higher_is_better" in each), None)
+    by_kind = getattr(built_in_kind(metric), "higher_is_better", None)
     by_name = False if _LOWER_WORDS.search(name) else True if _HIGHER_WORDS.search(name) else None
     answers = (own, by_kind, by_name) if is_built_in(metric) else (own, by_name, by_kind)
     return next(("max" if higher else "min" for higher in answers if higher is not None), None)

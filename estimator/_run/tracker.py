@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 import numbers
 import string
@@ -212,6 +213,10 @@ def counts_set_aside(metrics: list[Metric], role: str) -> Iterator[None]:
             twin, own = copy.deepcopy(metric), vars(metric)
             stack.callback(setattr, metric, "__dict__", own)
             metric.__dict__ = vars(twin)
+            for slot, _ in inspect.getmembers(type(metric), inspect.ismemberdescriptor):
+                if hasattr(twin, slot):
+                    stack.callback(setattr, metric, slot, getattr(metric, slot))
+                    setattr(metric, slot, getattr(twin, slot))
             vars(twin).update({key: own[key] for key in own.keys() & {"_lent_by"}})
         name_for_role(metrics, role)
         yield

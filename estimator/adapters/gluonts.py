@@ -29,7 +29,6 @@ class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, Tr
     """
 
     _handler_traits = Traits(runs_user_code=True, runs_when_idle=True)
-    _initialised = False
 
     def __init__(self, callbacks: Any, priority: float = -900) -> None:
         kind = require("gluonts.mx.trainer.callback", "CallbackHandler").Callback
@@ -49,7 +48,7 @@ class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, Tr
         length = run.source.length() or 1
         epochs = estimator.max_epoch or math.ceil((estimator.max_batch or 0) / length)
         self._call(estimator, "on_train_start", max_epochs=epochs + run.position.epoch)
-        self._has_begun(estimator, run)
+        self._enrol(estimator, run, CallbackHandler)
 
     def epoch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self._going_on = True

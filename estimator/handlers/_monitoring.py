@@ -19,7 +19,6 @@ class Monitoring(Hooks):
     monitor: Any
     monitor_op: Any
     _value_monitor: Monitor
-    _is_monitoring = False
 
     def _take_monitor(self, monitor: Metric | str, mode: str) -> None:
         self.monitor, self._monitor_mode = monitor, mode
@@ -31,10 +30,9 @@ class Monitoring(Hooks):
             self._take_monitor(self.monitor, "min" if self.monitor_op is np.less else "max")
         elif self.monitor is not self._value_monitor.target:
             self._take_monitor(self.monitor, self._monitor_mode)
-        self._value_monitor.bind(estimator, run_of(estimator))
-        self._is_monitoring = True
+        self._value_monitor.bind(estimator, run := run_of(estimator))
+        self._enrol(estimator, run, Monitoring)
         self.monitor_op = self._taken_op = np.less if self._value_monitor.minimises else np.greater
 
     def _run_finishing(self, estimator: Estimator, run: Run) -> None:
-        if self._is_monitoring:
-            self._value_monitor.warn_if_never_measured(run)
+        self._value_monitor.warn_if_never_measured(run)

@@ -53,7 +53,6 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
     batch_period: int | None = None
     resume_from_checkpoint = False
     __minute_period: float | None = None
-    __has_begun = False
 
     def __init__(
         self,
@@ -121,18 +120,15 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         if self.resume_from_checkpoint:
             self._resume_from_checkpoint(estimator)
         run.seeds.after_every_batch |= bool(self.__minute_period)
-        self.__has_begun = True
-        self._has_begun(estimator, run)
+        self._enrol(estimator, run, CheckpointHandler)
 
     def _run_started(self, estimator: Estimator, run: Run) -> None:
         self.__start = dataclasses.replace(run.position)
 
     def _run_finishing(self, estimator: Estimator, run: Run) -> None:
-        super()._run_finishing(estimator, run)
-        if self.__has_begun:
-            if run.paused:
-                self.__save_pause(estimator, run)
-            self.__writer(estimator).wait()
+        if run.paused:
+            self.__save_pause(estimator, run)
+        self.__writer(estimator).wait()
 
     @property
     def _handler_traits(self) -> Traits:
@@ -231,8 +227,8 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
 
     def _resume_from_checkpoint(self, estimator: Estimator) -> None:
         run, store = run_of(estimator), self.__writer(estimator).store
-        limits = Limits(estimator.max_epoch or None, estimator.max_batch or None)
-        unit = "epochs" if limits.epochs else "batches"
+        unit = "epochs" if estimator.max_epoch else "batches"
+        limits = Limits(**{unit: estimator.max_epoch or estimator.max_batch})
         self.trained_epoch = self.trained_batch = -1
         # With resume on, MXNet numbers the batches in an epoch's checkpoint from 0.
         self.__lag = int(unit == "epochs" and not self.batch_period)

@@ -33,6 +33,7 @@ class ConstraintHandler(AfterUpdate):
     def _run_setup(self, estimator: Estimator, run: Run) -> None:
         trainers.update_on_devices(estimator.trainer, "ConstraintHandler")
         self._parameters = matching(estimator.net, self.pattern)
+        self._enrol(estimator, run, ConstraintHandler)
 
     def _after_update(self, estimator: Estimator, run: Run) -> None:
         for name, parameter in self._parameters.items():

@@ -53,7 +53,7 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Monitoring):
         if self._value_monitor.minimises != minimised:
             self.min_delta = -self.min_delta
         self.__reset()
-        self._has_begun(estimator, run_of(estimator))
+        self._enrol(estimator, run_of(estimator), EarlyStoppingHandler)
 
     def _run_started(self, estimator: Estimator, run: Run) -> None:
         self.current_epoch = run.position.epoch
@@ -63,7 +63,6 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Monitoring):
             self.__best_weights.offer_latest(estimator, run)
 
     def _run_finishing(self, estimator: Estimator, run: Run) -> None:
-        super()._run_finishing(estimator, run)
         if self.__restore_best and not run.paused:
             self.__best_weights.restore(estimator)
 

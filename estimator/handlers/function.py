@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import numbers
 import pkgutil
@@ -33,8 +34,11 @@ class FunctionHandler(EventHandler, Hooks):
         parameters = inspect.signature(function).parameters.values()
         first = next((p for p in parameters if p.kind is not p.VAR_KEYWORD), None)
         self._takes_estimator = first is not None and first.name not in _BATCH_ARGUMENTS
-        needs_batch = accepted_by(function, dict.fromkeys(_BATCH_ARGUMENTS))
-        self._handler_traits = Traits(runs_user_code=True, runs_when_idle=not needs_batch)
+        self._needs_batch = bool(accepted_by(function, dict.fromkeys(_BATCH_ARGUMENTS)))
+
+    @property
+    def _handler_traits(self) -> Traits:
+        return Traits(runs_user_code=True, runs_when_idle=not self._needs_batch)
 
     def _run_setup(self, estimator: Estimator, run: Run) -> None:
         handlers = list(run.handlers)
@@ -45,12 +49,26 @@ class FunctionHandler(EventHandler, Hooks):
     def _recorded_names(self, estimator: Estimator) -> dict[str, None]:
         return {f"{self._recorded_as}.": None}
 
+    def __copy__(self) -> FunctionHandler:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> FunctionHandler:
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle finds neither these classes nor a decorated function by name."""
         home = sys.modules.get(getattr(self.function, "__module__", ""))
         if getattr(home, name := getattr(self.function, "__name__", ""), None) is self:
             return pkgutil.resolve_name, (f"{self.function.__module__}:{name}",)
-        return _handler, (self.function, self.event, self.every, self.name, self.priority)
+        return (
+            _handler,
+            (self.function, self.event, self.every, self.name, self.priority),
+            vars(self),
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

@@ -102,10 +102,10 @@ class GradientUpdateHandler(BatchEnd, Hooks):
         if self.__accumulate > 1:
             self.__sums = GradientSums(estimator)
             run.resources.callback(self.__drop_sums)
+            self._enrol(estimator, run, GradientUpdateHandler)
 
     def _batches_done(self, estimator: Estimator, run: Run) -> None:
-        if self.__accumulate > 1:
-            self.flush(estimator)
+        self.flush(estimator)
 
     def _prepare_trainer(self, trainer: Trainer) -> None:
         self.__update.prepare(trainer)

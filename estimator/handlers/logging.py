@@ -60,7 +60,7 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
         else:
             estimator.logger.info("Train for %d batches.", estimator.max_batch)
         self.__reset_counters()
-        self._has_begun(estimator, run_of(estimator))
+        self._enrol(estimator, run_of(estimator), LoggingHandler)
 
     def _run_started(self, estimator: Estimator, run: Run) -> None:
         if run.resumed:

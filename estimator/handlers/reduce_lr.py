@@ -54,7 +54,7 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd, Hooks):
         check_no_scheduler(estimator.trainer, self)
         self._monitor.bind(estimator, run := run_of(estimator))
         self._reset()
-        self._has_begun(estimator, run)
+        self._enrol(estimator, run, ReduceLROnPlateauHandler)
 
     def _evaluation_end(self, estimator: Estimator, run: Run) -> None:
         if self.restore_best:

@@ -34,7 +34,7 @@ class StoppingHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
 
     max_epoch = _Limit()
     max_batch = _Limit()
-    current_batch = current_epoch = 0
+    current_batch = current_epoch = 0  # here too, because subclasses need not call __init__
     _handler_traits = Traits(runs_when_idle=True)
 
     def __init__(self, max_epoch: int | None = None, max_batch: int | None = None) -> None:
@@ -49,16 +49,19 @@ class StoppingHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
         self.current_epoch = 0
         self.stop_training = False
         self.__take_limits(estimator, run := run_of(estimator))
-        self._has_begun(estimator, run)
+        self._enrol(estimator, run, StoppingHandler)
 
     def _run_started(self, estimator: Estimator, run: Run) -> None:
         if run.resumed:  # by a handler that began after this one
             self.__take_limits(estimator, run)
 
     def _own_limits(self, run: Run) -> Limits:
-        epochs = self.max_epoch and run.position.epoch - self.current_epoch + self.max_epoch
-        batches = self.max_batch and run.position.batch - self.current_batch + self.max_batch
-        return Limits(epochs or None, batches or None)
+        """Its limits count from where it began to count, which after a resume is not at 0."""
+        epoch, batch = run.position.epoch, run.position.batch
+        return Limits(
+            self.max_epoch + epoch - (self.current_epoch or 0) if self.max_epoch else None,
+            self.max_batch + batch - (self.current_batch or 0) if self.max_batch else None,
+        )
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> bool:
         self.current_batch += 1

@@ -27,7 +27,7 @@ class TensorBoardHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
         self._writer: Any = None
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        self._has_begun(estimator, run_of(estimator))
+        self._enrol(estimator, run_of(estimator), TensorBoardHandler)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self._write_new(run_of(estimator))

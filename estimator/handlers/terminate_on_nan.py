@@ -41,7 +41,7 @@ class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self._pending.clear()
         self._diverged = False
-        self._has_begun(estimator, run_of(estimator))
+        self._enrol(estimator, run_of(estimator), TerminateOnNaNHandler)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         batch = run_of(estimator).position.batch

@@ -86,7 +86,7 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
             run.history._declare(f"{self.__name} loss")
         self.current_batch = 0
         self.current_epoch = 0
-        self._has_begun(estimator, run)
+        self._enrol(estimator, run, ValidationHandler)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self.current_batch += 1

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from .. import weights
-from .._run import Hooks, Run, Traits
+from .._run import Hooks, Run
 from ..events import TrainBegin
 
 if TYPE_CHECKING:
@@ -19,8 +19,6 @@ class WarmStartHandler(TrainBegin, Hooks):
     The options are those of `estimator.weights.load`, whose result is kept as `report`.
     """
 
-    _handler_traits = Traits(sets_weights=True)
-
     def __init__(
         self, source: Any, *, skip: bool = False, match: str | None = None, layout: str = "mxnet"
     ) -> None:
@@ -28,6 +26,9 @@ class WarmStartHandler(TrainBegin, Hooks):
             raise ValueError(f"source is {source!r}, but must be a gluon.Block or a file's path.")
         self.source, self.skip, self.match, self.layout = source, skip, match, layout
         self.report: weights.Report | None = None
+
+    def _run_setup(self, estimator: Estimator, run: Run) -> None:
+        self._enrol(estimator, run, WarmStartHandler)
 
     def _run_started(self, estimator: Estimator, run: Run) -> None:
         self.report = None

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._checks import check_number
+from .._checks import check_number, warn
 from .._mxnet.parameters import arrays_of, distinct_arrays, distinct_parameters, write_weights
 from .._mxnet.trainers import put_weights
-from .._run import Run, Traits
+from .._run import Run
 from ._after_update import AfterUpdate
 
 if TYPE_CHECKING:
@@ -27,8 +27,6 @@ class WeightAveragingHandler(AfterUpdate):
     - `eta`: polynomial; (eta + 1) / (eta + t). 0 is the plain mean.
     - `last_fraction`: the plain mean over that last part of the run.
     """
-
-    _handler_traits = Traits(runs_when_idle=True, sets_weights=True)
 
     def __init__(
         self,
@@ -52,12 +50,9 @@ class WeightAveragingHandler(AfterUpdate):
         self._averages: dict[str, list[Any]] = {}
 
     def _run_setup(self, estimator: Estimator, run: Run) -> None:
-        self._count, self._averages = 0, {}
+        self._count, self._averages, self._has_warned = 0, {}, False
         self._parameters = distinct_parameters(estimator.net)
-
-    def _run_started(self, estimator: Estimator, run: Run) -> None:
-        super()._run_started(estimator, run)
-        self._check_length(run, run.source.length())
+        self._enrol(estimator, run, WeightAveragingHandler)
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self._count, "averages": self._averages}
@@ -85,18 +80,16 @@ class WeightAveragingHandler(AfterUpdate):
                 average += (array.as_nd_ndarray().astype(wide, copy=False) - average) * weight
 
     def _has_reached(self, run: Run, fraction: float) -> bool:
-        self._check_length(run, length := run.source.epoch_length)
-        done = run.handlers.limits(run).fraction_done(run.position, length)
-        return not fraction or done > fraction + 1e-12
-
-    def _check_length(self, run: Run, epoch_length: int | None) -> None:
-        epochs = run.handlers.limits(run).epochs or 0
-        begins_in_first = 0 < epochs * (1 - (self.last_fraction or 1)) < 1 - 1e-12
-        if begins_in_first and not (epoch_length or run.position.epoch):
-            raise ValueError(
+        limits, length = run.handlers.limits(run), run.source.epoch_length
+        begins_in_first = 0 < (limits.epochs or 0) * fraction < 1 - 1e-12 and not limits.batches
+        if begins_in_first and not (length or run.position.epoch or self._has_warned):
+            self._has_warned = True
+            warn(
                 f"last_fraction={self.last_fraction} begins within the first epoch, whose length "
-                "the data does not tell. Give Batches an epoch_length, or give fit batches=."
+                "the data does not tell, so that epoch is left out of the average. Give Batches "
+                "an epoch_length, or give fit batches=."
             )
+        return not fraction or limits.fraction_done(run.position, length) > fraction + 1e-12
 
     @contextmanager
     def _evaluated_weights(self) -> Iterator[None]:

@@ -81,8 +81,10 @@ def _is_note(cells: list[str]) -> bool:
 def read(path: Path) -> Columns:
     from bs4 import UnicodeDammit  # here, as it is slow to import
 
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
-    delimiter, header, rows = _rows(text or "", path)
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    if not (decoded.original_encoding or "utf").startswith(("utf", "cp1252")):  # it has guessed
+        raise ValueError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    delimiter, header, rows = _rows(decoded.unicode_markup or "", path)
     when = [[cell.lower() for cell in header].index(name) for name in ("epoch", "batch")]
     names = {i: name.removeprefix("'") for i, name in enumerate(header) if name and i not in when}
     notes = {i for i in names if _is_note([row[i] for _, row in rows if i < len(row)])}

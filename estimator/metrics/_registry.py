@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -86,7 +87,8 @@ def _new_by_name() -> dict[str, type[Compiled]]:
     new = [
         cls for name, cls in REGISTRY.items() if [x.__name__ for x in cls.__mro__].count(name) == 1
     ]
-    return {name: cls for cls in new for name in (cls.__name__.lower(), cls().name)}
+    by_default_name = {inspect.signature(cls).parameters["name"].default: cls for cls in new}
+    return {cls.__name__.lower(): cls for cls in new} | by_default_name
 
 
 def create(metric: Metric, *args: Any, **kwargs: Any) -> Any:

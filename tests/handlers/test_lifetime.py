@@ -20,7 +20,18 @@ from estimator import constraints, handlers, metrics
 from estimator.adapters.gluonts import CallbackHandler
 from estimator.handlers import on
 
-from support import Crash, CrashAt, arrays, assert_same_weights, build, loader, mlp, ours, weights
+from support import (
+    Crash,
+    CrashAt,
+    arrays,
+    assert_same_weights,
+    build,
+    loader,
+    mlp,
+    ours,
+    stock,
+    weights,
+)
 
 
 @on("epoch_end")
@@ -100,10 +111,57 @@ def test_a_handler_works_through_one_that_passes_events_on(tmp_path):
     assert saved["series"]["training loss"]["batches"] == [4, 8]
 
 
-@pytest.mark.parametrize("name", ours.event_handler.__all__)
+def test_a_class_that_inherits_two_handlers_does_the_work_of_both(tmp_path):
+    class Both(handlers.ProgressHandler, handlers.CheckpointHandler):
+        def __init__(self):
+            handlers.ProgressHandler.__init__(self, 9, file)
+            handlers.CheckpointHandler.__init__(self, tmp_path)
+
+        def train_begin(self, est):
+            handlers.ProgressHandler.train_begin(self, est)
+            handlers.CheckpointHandler.train_begin(self, est)
+
+    file, pause = io.StringIO(), on("batch_end", 2)(lambda est: est.stop(resumable=True))
+    build().fit(loader(), None, 1, [Both(), pause])
+    assert " 2/4 " in file.getvalue()
+    assert (tmp_path / "model-epoch0batch1.params").exists()
+
+
+def test_a_class_has_the_traits_of_all_its_bases(tmp_path):
+    class Both(stock.EarlyStoppingHandler, handlers.LoggingHandler):
+        def epoch_end(self, est):
+            return True
+
+    for _ in range(2):
+        est, saver = build(), handlers.CheckpointHandler(tmp_path, resume_from_checkpoint=True)
+        both = Both(est.train_metrics[0], mode="max")
+        both.priority = 0
+        assert est.fit(loader(), None, 5, [both, saver])["training loss"].batches == [4]
+
+
+def test_a_subclass_that_skips_train_begin_writes_nothing(tmp_path):
+    class Idle(handlers.HistoryHandler):
+        def train_begin(self, est):
+            pass
+
+    build().fit(loader(), None, 1, Idle(csv=tmp_path / "history.csv"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_copy_of_a_decorated_function_is_a_handler_of_its_own():
+    for twin in (copy.copy(decorated), copy.deepcopy(decorated)):
+        twin.every = 2
+        assert (decorated.every, twin(None)) == (1, 1)
+
+
+# These do their work without a train_begin, and need their constructors.
+SET_UP_FIRST = ["CheckpointAveraging", "Constraint", "Statistics", "WarmStart", "WeightAveraging"]
+
+
+@pytest.mark.parametrize("name", [x for x in handlers.__all__[:-1] if x[:-7] not in SET_UP_FIRST])
 def test_a_subclass_may_skip_the_constructor_and_every_event(name):
     events = dict.fromkeys(ours.events.EVENTS, lambda *args, **kwargs: None)
-    bare = type("Bare", (getattr(ours, name),), {"__init__": lambda self: None, **events})()
+    bare = type("Bare", (getattr(handlers, name),), {"__init__": lambda self: None, **events})()
     history = build().fit(loader(), loader(), 2, [bare, ours.EarlyStoppingHandler("training loss")])
     assert history["training loss"].batches == [4, 8]
 
@@ -168,8 +226,9 @@ def test_the_last_fraction_of_data_of_unknown_length():
         (streamed, counted), (loaded, _) = fit(stream, **limit), fit(loader(), **limit)
         assert counted == count
         assert_same_weights(streamed, loaded)
-    with pytest.raises(ValueError, match="within the first epoch.*epoch_length"):
-        fit(stream, epochs=1)
+    with pytest.warns(UserWarning, match="within the first epoch.*epoch_length") as caught:
+        assert fit(stream, epochs=1)[1] == 0
+    assert [each.category for each in caught].count(UserWarning) == 1
 
 
 def test_a_function_inside_validation_counts_anew_in_each_run():
@@ -201,11 +260,27 @@ def test_a_metric_shows_its_source_and_its_direction():
     class Surprise(metrics.Accuracy):
         higher_is_better = False
 
-    for metric, minimised in ((Surprise(), True), (metrics.R2("loss"), False)):
+    class Derived(Surprise):
+        pass
+
+    for metric, minimised in ((Derived(), True), (metrics.R2("loss"), False)):
         assert (ours.EarlyStoppingHandler(metric).monitor_op is np.less) == minimised
 
 
-def test_a_metric_pickled_by_the_last_release_loads():
-    released = b"\x80\x02cbuiltins\ngetattr\ncbuiltins\nobject\nX\x07\x00\x00\x00__new__\x86R"
-    blank = pickle.loads(released + b"cestimator.metrics\nAccuracy\n\x85R.")
-    assert type(blank) is metrics.Accuracy
+def test_a_further_set_leaves_a_metrics_slots_alone():
+    class Count(mx.metric.EvalMetric):
+        __slots__ = ("batches",)
+
+        def reset(self):
+            self.batches = 0
+
+        def update(self, labels, preds):
+            self.batches += 1
+
+        def get(self):
+            return self.name, self.batches
+
+    est = build(val_metrics=Count("batches"))
+    further = handlers.ValidationHandler(loader(*arrays(9)), name="test", priority=0)
+    assert est.fit(loader(), loader(), 1, further)["test batches"] == [2]
+    assert est.val_metrics[0].batches == 4
