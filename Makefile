@@ -7,7 +7,7 @@ SOURCES := setup.py pyproject.toml $(wildcard estimator/*.pyx estimator/_native/
 TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis
 ON_MOCK_GPUS := MOCK_CUDA_DEVICES=4 MXNET_GPU_MEM_POOL_TYPE=Unpooled $(CURDIR)/tests/cuda/run
 
-.PHONY: demo test test-cuda mock-cuda lint bench sanitize kills test-horovod matrix install-check dist wheels clean
+.PHONY: demo test test-cuda mock-cuda lint bench sanitize kills random-runs test-horovod matrix install-check dist wheels clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -64,6 +64,9 @@ sanitize: $(VENV)/.dev mock-cuda
 
 kills: $(VENV)/.dev
 	KILLS=200 $(BIN)/python -m pytest -q -s --timeout 0 tests/checkpoints/test_kills.py -k random
+
+random-runs: $(VENV)/.dev
+	RANDOM_RUNS=$${RANDOM_RUNS:-2000} $(BIN)/python -m pytest -n 2 -q tests/test_random_runs.py $(ARGS)
 
 # Horovod needs CMake and a C++ compiler, and takes minutes to build. It gets its own environment.
 test-horovod: .venv-horovod/.built

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import os
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable
@@ -13,6 +14,7 @@ from ._mxnet import Block, Context, Handler, Metric, Trainer, mx, mx_metric
 from ._mxnet.parameters import arrays_of, is_deferred
 
 _NOT_THE_USERS = ("estimator", "mxnet", "contextlib")
+_WORDS_FOR_FALSE = ("false", "no", "off", "0", "none", "null")
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -29,6 +31,10 @@ def is_from_package(value: object) -> bool:
 
 class ContextError(RuntimeError, ValueError):
     """A bad argument, which MXNet reports as a `RuntimeError`."""
+
+
+class SignatureError(TypeError, ValueError):
+    """A bad argument, which Python would report as a `TypeError` once it came to be called."""
 
 
 def check_metrics(metrics: Metric | Iterable[Metric] | None) -> list[Any]:
@@ -153,6 +159,39 @@ def check_number(name: str, value: Any) -> Any:
     if not isinstance(value, numbers.Real) or value != value:
         raise ValueError(f"{name} is {value!r}, but must be a number.")
     return value
+
+
+def check_whole(name: str, value: Any) -> int:
+    if not (isinstance(value, numbers.Real) and value % 1 == 0):
+        raise ValueError(f"{name} is {value!r}, but must be a whole number.")
+    return int(value)  # type: ignore[call-overload]
+
+
+def check_flags(**flags: Any) -> None:
+    """Python takes any word for true, even one from a command line that means the opposite."""
+    for name, value in flags.items():
+        if isinstance(value, str) and value.strip().lower() in _WORDS_FOR_FALSE:
+            raise ValueError(f"{name} is the text {value!r}, which counts as true. Pass False.")
+
+
+def check_path(name: str, value: Any) -> Any:
+    if not isinstance(value, (str, os.PathLike)):
+        raise ValueError(f"{name} is {value!r}, but must be a path.")
+    return value
+
+
+def check_call(name: str, function: Any, given: str, /, *args: Any, **kwargs: Any) -> None:
+    """Refuse a function that could not be called so. `given` puts the arguments in words."""
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):  # some built-in functions do not tell
+        return
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise SignatureError(
+            f"{name} takes {signature}, but will be given {given}: {error}. Change its parameters."
+        ) from None
 
 
 def check_no_scheduler(trainer: Trainer, handler: Handler) -> None:

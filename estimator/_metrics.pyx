@@ -21,7 +21,7 @@ include "_native/engine.pxi"
 cdef enum:
     MAX_DIMENSIONS = 10
     MAX_PLANS = 1024  # sequence lengths can make the shapes endless
-    MAX_UPDATES_KEPT_APART = 1 << 14  # their sums take 512 KiB
+    MAX_UPDATES_KEPT_APART = 1 << 14  # their sums take 1 MiB, and R2's up to 32
 
 
 # Everything about an array that its plan depends on.

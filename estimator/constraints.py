@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._checks import check_positive
+from ._checks import check_number, check_positive, check_whole
 from ._io.arguments import RemembersArguments
 from ._mxnet import Array, mx
 
@@ -17,9 +17,11 @@ class MaxNorm(RemembersArguments):
     """Limit the L2 norm of each slice along `axis`: by default, each unit's incoming weights."""
 
     def __init__(self, limit: float, axis: int = 0) -> None:
-        self.limit, self.axis = check_positive("limit", limit), axis
+        self.limit, self.axis = check_positive("limit", limit), check_whole("axis", axis)
 
     def __call__(self, weights: Array) -> Any:
+        if self.limit > float(np.finfo(weights.dtype).max):  # it would be cast to infinity
+            return weights
         others = tuple(axis for axis in range(weights.ndim) if axis != self.axis % weights.ndim)
         norms = mx.nd.norm(weights, axis=others, keepdims=True) if others else weights.abs()
         return weights * (self.limit / mx.nd.maximum(norms, self.limit))
@@ -29,7 +31,7 @@ class Clip(RemembersArguments):
     """Keep every weight from `low` to `high`."""
 
     def __init__(self, low: float, high: float) -> None:
-        if not low <= high:
+        if check_number("low", low) > check_number("high", high):
             raise ValueError(f"low is {low!r} and high is {high!r}. Give the smaller one first.")
         self.low, self.high = low, high
 
@@ -47,12 +49,15 @@ class Mask(RemembersArguments):
     def __call__(self, weights: Array) -> Any:
         key = (weights.shape, weights.dtype, weights.context)
         if key not in self._placed:
-            try:
-                mask = np.broadcast_to(self.mask, weights.shape)
-            except ValueError:
-                raise ValueError(
-                    f"A mask of shape {self.mask.shape} does not fit weights of shape "
-                    f"{weights.shape}. Narrow the pattern to the parameter that it is for."
-                ) from None
+            mask = self._fitted_to(weights.shape)
             self._placed[key] = mx.nd.array(mask, weights.context, weights.dtype)
         return weights * self._placed[key]
+
+    def _fitted_to(self, shape: tuple[int, ...]) -> np.ndarray:
+        try:
+            return np.broadcast_to(self.mask, shape)
+        except ValueError:
+            raise ValueError(
+                f"A mask of shape {self.mask.shape} does not fit weights of shape {shape}. "
+                "Narrow the pattern to the parameter that it is for."
+            ) from None

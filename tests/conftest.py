@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from estimator._mxnet import throttle
+from estimator._step import step
+
 
 settings.register_profile(
     "seeded",
@@ -29,6 +32,13 @@ def pytest_collection_finish():
 def _seeded():
     for seed in (random.seed, np.random.seed, mx.random.seed):
         seed(0)
+
+
+@pytest.fixture
+def runs_ahead_of_gates(monkeypatch):
+    """A run waits for each step that has a `Custom` operator, as the tests' gate is."""
+    monkeypatch.setattr(step, "python_operators_are_running", bool)
+    monkeypatch.setattr(throttle, "python_operators_are_running", bool)
 
 
 @pytest.fixture

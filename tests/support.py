@@ -98,7 +98,12 @@ def build(
 def weights(holder):
     """Every device's copy of every parameter."""
     parameters = getattr(holder, "net", holder)._collect_params_with_prefix()
-    return {name: np.stack([x.asnumpy() for x in p.list_data()]) for name, p in parameters.items()}
+    return {name: np.stack([x.asnumpy() for x in _copies(p)]) for name, p in parameters.items()}
+
+
+def _copies(parameter):
+    """Only the kvstore has all of a sparse weight."""
+    return parameter.list_data() if parameter._stype == "default" else [parameter._reduce()]
 
 
 def assert_same_weights(first, second):
@@ -137,6 +142,34 @@ class CrashAt(ours.BatchBegin):
         self.left -= 1
         if self.left < 0:
             raise Crash
+
+
+class Buckets(gluon.data.Sampler):
+    """Shuffles its own list of batches in place, as GluonNLP's FixedBucketSampler does."""
+
+    def __init__(self, samples, size, generator=None):
+        self.batches = [list(range(start, start + size)) for start in range(0, samples, size)]
+        self.generator = generator
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        (self.generator or np.random).shuffle(self.batches)
+        yield from self.batches
+
+
+class WithReplacement(gluon.data.Sampler):
+    """Draws from numpy's generator for each sample, as it is asked for."""
+
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __len__(self):
+        return self.samples
+
+    def __iter__(self):
+        return (np.random.randint(self.samples) for _ in range(self.samples))
 
 
 class Scripted(mx.metric.EvalMetric):

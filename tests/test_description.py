@@ -9,7 +9,7 @@ from mxnet import gluon
 from estimator import constraints, handlers
 from estimator.description import describe, rebuild, register
 
-from support import assert_same_weights, build, cpus, loader, mlp, ours, seed_all
+from support import arrays, assert_same_weights, build, cpus, loader, mlp, ours, seed_all
 
 LOSS = gluon.loss.SoftmaxCrossEntropyLoss()
 
@@ -89,7 +89,7 @@ def test_what_cannot_be_described_is_listed_and_can_be_supplied():
     [
         ('"Shrink"', '"os.system"', "names 'os.system', which is not among"),
         ('"by"', '"bye"', "missing 1 required"),
-        ('"format": 1', '"format": 2', "newer"),
+        ('"format": 2', '"format": 3', "newer"),
         ('"optimizer"', '"optimiser"', "lacks 'optimizer'"),
         ("{", "", "cannot be rebuilt"),
     ],
@@ -104,3 +104,121 @@ def test_a_trainer_of_some_parameters_is_rebuilt_for_those():
     est.trainer = gluon.Trainer(est.net[1].collect_params(), "sgd")
     again, _ = rebuild(describe(est), mlp(), LOSS)
     assert set(again.trainer._params) == set(again.net[1].collect_params().values())
+
+
+SCHEDULERS = {
+    "FactorScheduler": {"step": 5, "factor": 0.5},
+    "MultiFactorScheduler": {"step": [4, 9], "factor": 0.5},
+    "PolyScheduler": {"max_update": 10},
+    "CosineScheduler": {"max_update": 10},
+}
+
+
+def scheduled(name, rate=0.1, **changes):
+    kind = getattr(mx.lr_scheduler, name)
+    scheduler = kind(**{**SCHEDULERS[name], "base_lr": 0.1, "warmup_steps": 2, **changes})
+    return build(settings={"lr_scheduler": scheduler, "learning_rate": rate})
+
+
+def rates(est):
+    return [est.trainer.optimizer.lr_scheduler(update) for update in range(30)]
+
+
+def edited(est, edit, listed=()):
+    parts = json.loads(describe(est, listed))
+    edit(parts)
+    return rebuild(json.dumps(parts), mlp(), LOSS)
+
+
+def scheduler_in(parts):
+    return parts["optimizer"]["settings"]["lr_scheduler"]["attributes"]
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_an_edit_of_a_scheduler_takes_effect(name):
+    edits = {"base_lr": 0.5, "warmup_steps": 3}
+    edits.update({"max_update": 25} if "max_update" in SCHEDULERS[name] else {"factor": 0.1})
+    again, _ = edited(scheduled(name), lambda parts: scheduler_in(parts).update(edits))
+    assert rates(again) == rates(scheduled(name, 0.5, **edits))
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_a_scheduler_whose_rate_the_optimizer_replaced_is_rebuilt_as_it_acts(name):
+    again, _ = edited(scheduled(name, 0.7), lambda parts: None)
+    assert rates(again) == rates(scheduled(name, 0.7))
+
+
+def test_a_format_1_scheduler_is_rebuilt_and_half_an_edit_is_refused():
+    def as_format_1(parts, **edits):
+        parts["optimizer"]["settings"]["learning_rate"] = 0.1
+        scheduler_in(parts).update(vars(est.trainer.optimizer.lr_scheduler), **edits)
+        parts["format"] = 1
+
+    est = scheduled("PolyScheduler")
+    assert rates(edited(est, as_format_1)[0]) == rates(scheduled("PolyScheduler"))
+    with pytest.raises(ValueError, match="Remove max_steps"):
+        edited(est, lambda parts: as_format_1(parts, max_update=50))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda x: x["optimizer"]["settings"].update(learning_rate=1), "Set base_lr"),
+        (lambda x: x["optimizer"]["settings"].update(wd="0.1"), "wd of SGD is the text"),
+        (lambda x: x["optimizer"]["settings"].update(clip_gradient="null"), "without quotes"),
+        (lambda x: x["optimizer"]["settings"].update(lazy_update="false"), "without quotes"),
+        (lambda x: x["optimizer"]["settings"].update(momentun=0.9), "momentun"),
+        (lambda x: x["optimizer"].update(learning_rate=1), "no key 'learning_rate'"),
+        (lambda x: scheduler_in(x).update(max_updates=9), "no key 'max_updates'"),
+        (lambda x: scheduler_in(x).update(final_lr="0"), "without quotes"),
+        (lambda x: x.update(trainned=[]), "no key 'trainned'"),
+        (lambda x: x["handlers"][0].update(argument={}), "no key 'argument'"),
+        (lambda x: x["handlers"][0]["arguments"].update(metrics="true"), "without quotes"),
+        (lambda x: x["train_metrics"][0].update(sparse_label="false"), "without quotes"),
+    ],
+)
+def test_an_edit_that_would_not_take_effect_is_refused(edit, message):
+    with pytest.raises(ValueError, match=message):
+        edited(scheduled("CosineScheduler"), edit, handlers.TerminateOnNaNHandler())
+
+
+def test_a_key_given_twice_is_refused():
+    with pytest.raises(ValueError, match="gives 'wd' twice"):
+        rebuild(describe(build()).replace('"momentum"', '"wd": 1, "momentum"'), mlp(), LOSS)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("adagrad", {"eps": 0.5}), ("lbsgd", {"begin_epoch": 3})]
+)
+def test_a_setting_that_is_stored_under_another_name_is_kept(name, settings):
+    assert (
+        json.loads(describe(build(optimizer=name, settings=settings)))["optimizer"][
+            "settings"
+        ].items()
+        >= settings.items()
+    )
+
+
+def test_the_sigmoid_losss_default_accuracy_is_kept():
+    loss, (x, y) = gluon.loss.SigmoidBCELoss(), arrays(classes=2)
+    again, _ = rebuild(describe(build(net=mlp(outputs=1), loss=loss)), mlp(outputs=1), loss)
+    assert "validation accuracy" in again.fit(loader(x, y), loader(x, y), 1)
+
+
+def test_a_losss_own_parameters_are_trained_again():
+    class Tempered(gluon.loss.SoftmaxCrossEntropyLoss):
+        def __init__(self):
+            super().__init__()
+            self.scale = self.params.get("scale", shape=(1, 1), init="ones")
+
+        def hybrid_forward(self, F, pred, label, scale):
+            return super().hybrid_forward(F, F.broadcast_mul(pred, scale), label)
+
+    est = build(loss=Tempered())
+    est.loss.initialize()
+    trained = [*est.net.collect_params().values()][1:]  # as many in all as the net has
+    est.trainer = gluon.Trainer([*trained, est.loss.scale], "sgd")
+    again, _ = rebuild(describe(est), mlp(), Tempered())
+    again.fit(loader(), epochs=1)
+    assert again.loss.scale.data().asscalar() != 1
+    assert again.net[0].weight not in again.trainer._params

@@ -3,6 +3,7 @@
 import inspect
 import re
 import shutil
+import time
 
 import mxnet as mx
 import numpy as np
@@ -328,3 +329,38 @@ class TestWhatStays:
             if any(stops):
                 break
         assert saver.saved_checkpoints == ["model-epoch0batch4", "model-epoch1batch8"]
+
+
+class Noise(mx.operator.CustomOp):
+    def forward(self, is_train, req, in_data, out_data, aux):
+        time.sleep(0.003)  # long enough for a loop that did not wait to load the next batch
+        self.assign(out_data[0], req[0], in_data[0] * np.random.rand())
+
+    def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
+        self.assign(in_grad[0], req[0], out_grad[0])
+
+
+@mx.operator.register("noise")
+class NoiseProperties(mx.operator.CustomOpProp):
+    def create_operator(self, *args):
+        return Noise()
+
+
+@pytest.mark.parametrize(
+    "hybrid", [None, {}, {"static_alloc": True, "static_shape": True}], ids=str
+)
+def test_a_custom_operator_draws_from_numpy_in_turn_with_the_loader(hybrid):
+    results = []
+    for package in (stock, ours):
+        net = mlp()
+        net.add(gluon.nn.HybridLambda(lambda F, x: F.Custom(x, op_type="noise")))
+        net.hybridize(hybrid is not None, **hybrid or {})
+        est = build(package, net)
+        noisy = gluon.data.ArrayDataset(*arrays()).transform_first(
+            lambda x: x + np.float32(np.random.rand())
+        )
+        data = gluon.data.DataLoader(noisy, 4)
+        est.fit(data, data, epochs=2)
+        results.append((weights(est), est.val_metrics[-1].get()[1]))
+    assert_same_weights(results[0][0], results[1][0])
+    assert results[0][1] == pytest.approx(results[1][1], rel=1e-6)

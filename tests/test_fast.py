@@ -284,6 +284,7 @@ def test_one_switch_turns_every_shortcut_off(monkeypatch, switch):
 
 
 @pytest.mark.parametrize(("fast_paths", "queued"), [(True, 3), (False, 1)])
+@pytest.mark.usefixtures("runs_ahead_of_gates")
 def test_batches_are_queued_while_an_earlier_one_runs_and_only_a_few(fast_paths, queued):
     est, begun = build(loss=GatedLoss(), contexts=3, fast_paths=fast_paths), []
     gate.clear()

@@ -121,3 +121,41 @@ def test_a_csv_in_an_encoding_that_must_be_guessed_is_refused(tmp_path):
     (tmp_path / "h.csv").write_bytes("epoch,batch,損失率の値、検証\n0,4,1\n".encode("shift_jis"))
     with pytest.raises(ValueError, match="Save it as UTF-8"):
         History.from_csv(tmp_path / "h.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "epoch;batch;loss;tokens\n0;4;1,5;12.345\n",
+        "epoch;batch;tokens\n0;4;12.345\n",
+        'epoch,batch,loss,tokens\n0,4,1.5,"12,345"\n',
+    ],
+)
+def test_a_number_that_may_be_thousands_is_refused(text, tmp_path):
+    (tmp_path / "file").write_text(text)
+    with pytest.raises(ValueError, match="line 2: 12.345 could be a fraction or 12345"):
+        History.from_csv(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "epoch;batch;a;b\n0;4;0.5;12.345",
+        "epoch;batch;a;b\n0;4;0,5;12,345",
+        "epoch\tbatch\ta\tb\n0\t4\t0,5\t12,345",
+    ],
+)
+def test_the_files_other_numbers_tell_its_decimal_mark(text, tmp_path):
+    (tmp_path / "file").write_text(text)
+    assert History.from_csv(tmp_path / "file")["b"] == [12.345]
+
+
+def test_truths_and_other_values_are_no_remarks(tmp_path):
+    history = History()
+    for name, value in {"truth": True, "none": None, "table": {"a": "b"}, "empty": []}.items():
+        history._record(name, value, 0, 1)
+    history.to_csv(tmp_path / "file")
+    assert History.from_csv(tmp_path / "file") == history
+    (tmp_path / "file").write_text("epoch,batch,a,b\n0,1,True,NaN\n1,2,FALSE,NaN\n")
+    again = History.from_csv(tmp_path / "file")
+    assert again["a"] == [True, False] and math.isnan(again["b"][0])

@@ -48,6 +48,7 @@ def test_the_historys_loss_and_the_logged_loss_are_independent(make, monkeypatch
     assert shared[1] == pytest.approx(run(make)[1], rel=1e-12, nan_ok=True)
 
 
+@pytest.mark.usefixtures("runs_ahead_of_gates")
 def test_resetting_the_logged_loss_does_not_wait():
     def reset(est, **_):
         est.train_metrics[1].reset()

@@ -12,7 +12,17 @@ from mxnet.gluon import nn
 
 from estimator.weights import load, save
 
-from support import arrays, assert_close_weights, assert_same_weights, cpus, mlp, weights
+from support import (
+    arrays,
+    assert_close_weights,
+    assert_same_weights,
+    build,
+    cpus,
+    loader,
+    mlp,
+    ours,
+    weights,
+)
 
 SUFFIXES = [".params", ".npz", ".h5", ".safetensors"]
 X = mx.nd.array(arrays()[0])
@@ -192,3 +202,96 @@ def test_a_short_file_is_named_and_a_failed_save_keeps_the_old_one(tmp_path, suf
         load(ready(), path)
     with pytest.raises(ValueError, match="no suffix that names a format"):
         save(ready(), tmp_path / "w.pt")
+
+
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+TRUE_VALUES = np.array([[1, -0.5], [3.140625, 2**100]], "float32")
+BITS = (TRUE_VALUES.view(np.uint32) >> 16).astype(np.uint16)
+
+
+def write_bfloat16(path):
+    if path.suffix == ".params":
+        mx.nd.save(str(path), {"weight": mx.nd.amp_cast(mx.nd.array(TRUE_VALUES), dtype=BFLOAT16)})
+    elif path.suffix == ".h5":  # as Keras 3 does
+        with h5py.File(path, "w") as file:
+            file["weight"] = BITS.view("V2")
+            file["weight"].attrs["dtype"] = "bfloat16"
+    else:
+        header = b'{"weight":{"dtype":"BF16","shape":[2,2],"data_offsets":[0,8]}}'
+        path.write_bytes(len(header).to_bytes(8, "little") + header + BITS.tobytes())
+
+
+@pytest.mark.parametrize("suffix", [".params", ".h5", ".safetensors"])
+def test_bfloat16_loads_with_its_true_values(tmp_path, suffix):
+    write_bfloat16(tmp_path / f"w{suffix}")
+    net = ready(nn.Dense(2, in_units=2, use_bias=False), run=False)
+    load(net, tmp_path / f"w{suffix}")
+    assert (values(net)["weight"] == TRUE_VALUES).all()
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_net_in_bfloat16_loads_and_saves(tmp_path, suffix):
+    np.savez(tmp_path / "start.npz", weight=TRUE_VALUES * np.float32(1.0001))
+    half, full = (nn.Dense(2, in_units=2, use_bias=False, dtype=x) for x in (BFLOAT16, "float32"))
+    half.weight.grad_req = "null"
+    load(half, tmp_path / "start.npz")
+    save(half, tmp_path / f"w{suffix}")
+    load(full, tmp_path / f"w{suffix}")
+    assert (values(full)["weight"] == TRUE_VALUES).all()
+
+
+@pytest.mark.parametrize("match", ["name", "order"])
+@pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
+def test_pytorchs_layers_load_into_their_places(tmp_path, match, suffix):
+    net = nn.Sequential()
+    net.add(nn.Dense(6, in_units=6), nn.BatchNorm(in_channels=6), nn.LayerNorm(in_channels=6))
+    expected = {k: np.random.rand(*x.shape).astype("f") for k, x in values(ready(net)).items()}
+    stored = {k.replace("gamma", "weight").replace("beta", "bias"): x for k, x in expected.items()}
+    stored["1.num_batches_tracked"] = np.array(7)
+    if suffix == ".npz":
+        np.savez(tmp_path / "w.npz", **stored)
+    else:
+        safetensors.numpy.save_file(stored, tmp_path / "w.safetensors")
+    load(net, tmp_path / f"w{suffix}", match=match)
+    assert_same_weights(expected, values(net))
+
+
+def test_the_optimizer_in_a_keras_3_file_is_passed_over(tmp_path):
+    with h5py.File(tmp_path / "model.weights.h5", "w") as file:
+        file["layers/dense/vars/0"], file["layers/dense/vars/1"] = np.ones((6, 3)), np.full(3, 2.0)
+        file["optimizer/vars/0"], file["optimizer/vars/1"] = 7, np.zeros((6, 3))
+        file.create_group("vars")
+    net = ready(nn.Dense(3))
+    load(net, tmp_path / "model.weights.h5", match="order", layout="tensorflow")
+    assert [x.mean() for x in values(net).values()] == [1, 2]
+
+
+def test_an_archive_is_opened_once_however_many_arrays_it_has(tmp_path, monkeypatch):
+    net, opened, real = ready(), [], zipfile.ZipFile
+    save(net, tmp_path / "w.npz")
+    monkeypatch.setattr(zipfile, "ZipFile", lambda path: opened.append(path) or real(path))
+    load(net, tmp_path / "w.npz")
+    assert len(opened) == 1
+
+
+@pytest.mark.parametrize("store", [lambda: "device", lambda: mx.kv.create("local"), lambda: None])
+@pytest.mark.parametrize("contexts", [1, 2])
+@pytest.mark.parametrize("by", ["file", "checkpoint"])
+def test_loading_keeps_the_optimizers_state(tmp_path, contexts, store, by):
+    runs = []
+    for loads in (False, True):
+        est = build(optimizer="adam", contexts=contexts, trainer_options={"kvstore": store()})
+        est.fit(loader(), None, 2, ours.CheckpointHandler(tmp_path))
+        save(est.net, tmp_path / "w.npz")
+        if not loads:  # where the devices differ, the file has their mean
+            for parameter in est.net.collect_params().values():
+                mean = parameter._reduce()
+                for array in parameter.list_data():
+                    mean.copyto(array)
+        elif by == "file":
+            load(est.net, tmp_path / "w.npz")
+        else:
+            est.load_checkpoint(tmp_path, optimizer=False)
+        est.fit(loader(), epochs=1)
+        runs.append(est)
+    assert_same_weights(*runs)

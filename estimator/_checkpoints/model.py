@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 from .._io import params_file
 from .._mxnet import Array, Context, Model, NDArray, Trainer, mx, trainers
 from .._mxnet.arrays import arrays_in
-from .._mxnet.parameters import load_value, structural_names, trainer_parameters
+from .._mxnet.parameters import structural_names, trainer_parameters
+from .._mxnet.values import put_weights
 from .store import PARAMS, STATES, Checkpoint, Damaged
 
 
@@ -72,8 +73,8 @@ class SavedModel:
             net.load_parameters(str(self._params_path), ctx=self._model.context)
         else:
             parameters = structural_names(net)
-            for name, value in params_file.load(self._params_path, self._entries).items():
-                load_value(parameters[name], value)
+            values = params_file.load(self._params_path, self._entries)
+            put_weights(trainer, {parameters[name]: [x] for name, x in values.items()})
         if self._indices is not None:
             self._apply_optimizer(trainer, self._indices)
 

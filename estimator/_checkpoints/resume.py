@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from .._io import codec
+from .._io.npz import Archive
 from .._mxnet import Model
 from .._mxnet.parameters import trainer_parameters
 from .._run import Limits, Position, Resume, Run
-from . import run_state
+from . import run_state, trainer_state
 from .lookup import Found, newest_usable
 from .model import SavedModel
+from .run_state import Script
 from .store import ARRAYS, Checkpoint, Store
 
 
@@ -45,18 +47,21 @@ def find_for_resume(model: Model, run: Run, store: Store) -> Found | None:
     return found
 
 
-def resume(model: Model, run: Run, found: Found, by_name: Position) -> None:
+def resume(model: Model, run: Run, found: Found, by_name: Position, script: Script) -> None:
     """The position `by_name` serves a checkpoint that lacks the state of the run."""
-    workers = (found.checkpoint.manifest or {}).get("workers")
-    if not (workers and run.active):
+    workers, state = (found.checkpoint.manifest or {}).get("workers"), {}
+    if workers and run.active:
+        with Archive(found.checkpoint.files[ARRAYS]) as arrays:
+            state = codec.decode(workers[run.workers.rank % len(workers)], arrays, model.context)
+            if not run.workers.is_first:
+                state["weights"] = _trained(model, workers[0]["weights"], arrays) | state["weights"]
+        run.resume = _ExactResume(model, run, found.saved, state)
+    else:
         found.saved.apply()
         run.position, run.resume = by_name, Resume(has_checkpoint=run.active)
-        return
-    with np.load(found.checkpoint.files[ARRAYS]) as arrays:
-        state = codec.decode(workers[run.workers.rank % len(workers)], arrays, model.context)
-        if not run.workers.is_first:
-            state["weights"] = _trained(model, workers[0]["weights"], arrays) | state["weights"]
-    run.resume = _ExactResume(model, run, found.saved, state)
+    trainer_state.warn_of_edits(model, run, script.optimizer, state.get("scripts_settings"))
+    trainer_state.warn_of_losses(model, state.get("trainers", {}).get("trainer"))
+    script.optimizer = state.get("scripts_settings", script.optimizer)
 
 
 class _ExactResume(Resume):
@@ -69,6 +74,7 @@ class _ExactResume(Resume):
         run_state.restore_position(run, state)
 
     def begin(self) -> None:
+        run_state.restore_data(self._run, self._state)
         if self._run.position.batch_in_epoch:  # a handler may stop before the epoch goes on
             run_state.restore_handlers(self._run, self._state)
         else:

@@ -42,6 +42,7 @@ class Retention:
     def take_stock(self, store: Store, found: Found | None) -> list[str]:
         """The checkpoints that an earlier run left, oldest first. Damaged ones are left alone."""
         names = [name for name in store.newest_first() if found and name not in found.skipped]
+        names = list(filter(store.was_saved, names))
         for name in reversed(names):
             self._rank(name, (store.manifest_or_none(name) or {}).get("score"))
         return names[::-1]

@@ -1,6 +1,6 @@
 """Everything beyond MXNet's two files that an exact resume needs.
 
-Format 1 stores these names, so none may change: the keys written here; the fields of `Position`;
+Checkpoints store these names, so none may change: the keys written here; the fields of `Position`;
 the class of every handler, sampler and metric; the keys of every `state_dict`, and of a `Source`'s;
 a metric's `_state`; and `Monitor.identity`. tests/checkpoints/test_released.py holds them all.
 """
@@ -27,38 +27,57 @@ from .._mxnet.parameters import (
     apply_settings,
     arrays_of,
     gradients_of,
-    host_copies,
-    is_sparse,
-    load_value,
     settings_of,
     structural_names,
     trainer_parameters,
 )
-from .._mxnet.trainers import put_weights
+from .._mxnet.values import distinct_values, put_weights
 from .._run import Ending, Position, Run, Stop, traits_of
+from ..data import _format1
 from ..data._batches import source_of
-from ..metrics._base import Compiled
+from ..data._source import Source
+from ..metrics._base import Compiled, saved_state
+from . import trainer_state
 
 Settings = dict[str, dict[str, Any]]  # by parameter
 
 
-def capture(model: Model, run: Run, scripts_settings: Settings) -> dict[str, Any]:
+@dataclasses.dataclass
+class Script:
+    """What the script had set when the run began, as opposed to what its handlers have changed."""
+
+    parameters: Settings
+    optimizer: trainer_state.Settings
+
+    @classmethod
+    def of(cls, model: Model) -> Script:
+        return cls(parameter_settings(model), trainers.settings(model.trainer))
+
+
+def capture(model: Model, run: Run, script: Script) -> dict[str, Any]:
     return {
         "position": dataclasses.asdict(run.position),
         "stop_reason": run.stop.reason if run.stop and run.ends_as(Ending.FINAL) else None,
-        "history": run.history._as_dict(),
+        "history": run.history._as_dict(packed=True),
         "random": generators.host_state(),
-        "data": run.source.state_dict(mid_epoch=run.position.batch_in_epoch > 0),
+        "data": run.source.state_dict(run.position.batch_in_epoch),
+        "validation_data": [source.state_dict() for source in validation_sources(run)],
         "settings": trainers.settings(model.trainer),  # a later handler may have changed them
-        "parameters": _parameter_changes(model, run, scripts_settings),
+        "parameters": _parameter_changes(model, run, script.parameters),
+        "scripts_settings": script.optimizer,
+        "trainers": _saveable(
+            {
+                "trainer": trainer_state.capture_own(model),
+                **trainer_state.capture_others(model, run),
+            }
+        ),
         "metrics": {name: _metric_state(metric) for name, metric in _metrics(model, run)},
         "handlers": _saveable({name: each.state_dict() for name, each in _stateful(run)}),
-        "samplers": _saveable({name: each.state_dict() for name, each in _samplers(run)}),
     }
 
 
 def parameter_settings(model: Model) -> Settings:
-    return {name: settings_of(p) for name, p in trainer_parameters(model).items()}
+    return {name: settings_of(p) for name, p in all_parameters(model).items()}
 
 
 def _parameter_changes(model: Model, run: Run, before: Settings) -> Settings:
@@ -76,14 +95,12 @@ def capture_weights(
     model: Model, saved_by_net: bool, workers: Workers
 ) -> dict[str, list[np.ndarray]]:
     """Each device's weights, for those that the `.params` file may not hold exactly."""
-    trainer, weights = model.trainer, {}
-    in_net = structural_names(model.net)
-    outside = {n: p for n, p in trainer_parameters(model).items() if n not in in_net}
-    apart = trainers.store_of(trainer) is None  # nothing keeps the devices alike
+    in_net, weights = structural_names(model.net), {}
+    outside = {n: p for n, p in all_parameters(model).items() if n not in in_net}
     for name, parameter in {**({} if saved_by_net else in_net), **outside}.items():
         sent_by_first = parameter.grad_req != "null" and not workers.is_first
-        if arrays_of(parameter) and not is_sparse(parameter) and not sent_by_first:
-            weights[name] = [array.asnumpy() for array in host_copies(parameter, apart)]
+        if arrays_of(parameter) and not sent_by_first:
+            weights[name] = [array.asnumpy() for array in distinct_values(parameter)]
     return weights
 
 
@@ -103,19 +120,26 @@ def differing(weights: dict[str, list[np.ndarray]], params: Path) -> dict[str, l
 def restore_position(run: Run, state: dict[str, Any]) -> None:
     run.position = Position(**state["position"])
     run.history._load(state["history"])
-    run.source.load_state_dict(state["data"])
     if state["stop_reason"] is not None:
         run.request_stop(Stop(state["stop_reason"]))
 
 
+def restore_data(run: Run, state: dict[str, Any]) -> None:
+    """This disturbs the random generators. In mid-epoch, the training data is left half-way."""
+    in_epoch, saved = run.position.batch_in_epoch, state["data"]
+    if "passes" not in saved:
+        saved = _format1.migrated(run.source, saved, in_epoch)
+    run.source.load_state_dict(saved, mid_epoch=in_epoch > 0)
+    for source, saved in zip(validation_sources(run), state.get("validation_data", ())):
+        source.load_state_dict(saved, mid_epoch=False, name="val_data")
+
+
 def restore_model(model: Model, state: dict[str, Any]) -> None:
     parameters, weights = all_parameters(model), {}
+    in_file = structural_names(model.net)  # whose mean must do for another number of devices
     for name, arrays in state["weights"].items():
-        values = [params_file.as_mxnet(array) for array in arrays]
-        if not arrays_of(parameters[name]):
-            load_value(parameters[name], values[0])
-        if len(values) in (1, len(arrays_of(parameters[name]))):  # or else the mean must do
-            weights[parameters[name]] = values
+        if len(arrays) == 1 or len(arrays) == len(model.context) or name not in in_file:
+            weights[parameters[name]] = [params_file.as_mxnet(array) for array in arrays]
     put_weights(model.trainer, weights, masters=False)
     for name, settings in state["parameters"].items():
         apply_settings(parameters[name], settings)
@@ -124,6 +148,8 @@ def restore_model(model: Model, state: dict[str, Any]) -> None:
             first, *others = (x.as_in_context(grad.context) for x in saved[index :: len(grads)])
             assign(grad, sum(others, first))
     trainers.set_settings(model.trainer, state["settings"])
+    if own := state.get("trainers", {}).get("trainer"):
+        trainer_state.restore_own(model, own)
 
 
 def restore_handlers(run: Run, state: dict[str, Any]) -> None:
@@ -145,8 +171,10 @@ def restore_rest(model: Model, run: Run, state: dict[str, Any]) -> None:
         for metric in (*model.train_metrics, *run.tracker.history_only):
             metric.reset()  # the first worker has everyone's counts, and they are merged again
     restore_handlers(run, state)
+    others = {name: x for name, x in state.get("trainers", {}).items() if name != "trainer"}
+    trainer_state.restore_others(model, run, others)
     for name, sampler in _samplers(run):
-        if name in state.get("samplers", ()):
+        if name in state.get("samplers", ()):  # format 1
             sampler.load_state_dict(state["samplers"][name])
     run.history._load(state["history"])
     generators.set_host_state(state["random"])
@@ -156,8 +184,8 @@ def _saveable(states: dict[str, Any]) -> dict[str, Any]:
     for name in [name for name, state in states.items() if not can_encode(state)]:
         del states[name]
         warn(
-            f"The state_dict of {name} is left out of checkpoints, so it will not resume. "
-            "Return only numbers, strings, lists, dicts and arrays from it.",
+            f"The state of {name} is left out of checkpoints, so it will not resume. "
+            "It may hold only numbers, strings, lists, dicts and arrays.",
         )
     return states
 
@@ -183,10 +211,19 @@ def _stateful(run: Run) -> Iterator[tuple[str, Any]]:
     return _numbered(handlers, [type(handler).__name__ for handler in handlers])
 
 
+def _validation_sets(run: Run) -> list[Any]:
+    return [handler.val_data for handler in run.handlers if hasattr(handler, "val_data")]
+
+
+def validation_sources(run: Run) -> list[Source]:
+    """Each once, and not the training data's again."""
+    sources = {id(each.journal): each for each in map(source_of, _validation_sets(run))}
+    return [each for each in sources.values() if each.journal is not run.source.journal]
+
+
 def _samplers(run: Run) -> Iterator[tuple[str, Any]]:
-    """Those of the validation data. The training data's go with its position."""
-    sets = [handler.val_data for handler in run.handlers if hasattr(handler, "val_data")]
-    parts = [part for data in sets for part in source_of(data).stateful_parts().values()]
+    sources = map(source_of, _validation_sets(run))
+    parts = [part for source in sources for part in source.stateful_parts().values()]
     return _numbered(parts, [type(part).__name__ for part in parts])
 
 
@@ -199,7 +236,7 @@ def _metric_state(metric: Metric) -> dict[str, Any]:
     """A metric of the user's own keeps its sums in attributes that only it knows."""
     state: dict[str, Any] = {"attributes": {}}
     if hasattr(metric, "state_dict"):
-        state["state"] = metric.state_dict()
+        state["state"] = saved_state(metric)
     if "state" not in state or (isinstance(metric, Compiled) and not is_from_package(metric)):
         attributes = vars(metric).items()
         state["attributes"] = {k: v for k, v in attributes if k != "name" and can_encode(v)}

@@ -11,16 +11,15 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from .._io import atomic, params_file
+from .._io.lock import try_lock
 
-FORMAT = 1
+FORMAT = 2
 PARAMS, STATES, ARRAYS, MANIFEST = ".params", ".states", ".resume.npz", ".manifest.json"
 
 
@@ -57,7 +56,8 @@ def _checksum(manifest: dict[str, Any]) -> str:
 
 
 def _only_version_changed(manifest: dict[str, Any]) -> bool:
-    return manifest.get("checksum") == _checksum({**manifest, "format": FORMAT})
+    known = [_checksum({**manifest, "format": version}) for version in range(1, FORMAT + 1)]
+    return manifest.get("checksum") in known
 
 
 class Store:
@@ -133,23 +133,17 @@ class Store:
     def locked(self) -> Iterator[Store]:
         """Hold the folder and prefix. The system releases the lock if the process is killed."""
         path = self.folder / f".{self.prefix}.lock"
-        lock = filelock.FileLock(path, timeout=0, thread_local=False)
-        try:
+        with ExitStack() as stack:
             with atomic.saving(path):
                 self.folder.mkdir(parents=True, exist_ok=True)
-                acquired = _try(lock)
-        except NotImplementedError:  # some network file systems have no locks
-            acquired = True
-        if not acquired:
-            raise RuntimeError(
-                f"Another run is saving checkpoints as {self.folder / self.prefix}. "
-                "Stop it, or give this run another model_dir or model_prefix."
-            )
-        try:
+                is_ours = stack.enter_context(try_lock(path))
+            if not is_ours:
+                raise RuntimeError(
+                    f"Another run is saving checkpoints as {self.folder / self.prefix}. "
+                    "Stop it, or give this run another model_dir or model_prefix."
+                )
             self._recover()
             yield self
-        finally:
-            lock.release()
 
     def stage(self, name: str, suffix: str, write: Callable[[Path], None]) -> Path:
         path = self.path(name, suffix)
@@ -183,14 +177,14 @@ class Store:
             with atomic.saving(target):
                 atomic.staged(target).write_text(json.dumps(manifest, allow_nan=False) + "\n")
                 atomic.sync(atomic.staged(target))
-                atomic.sync(self.folder)
+                atomic.sync_folder(self.folder)
                 os.replace(atomic.staged(target), target)
         except Exception:
             atomic.remove(atomic.staged(target))
             self.abandon(name)
             raise
         with atomic.saving(target):
-            atomic.sync(self.folder)
+            atomic.sync_folder(self.folder)
         for path in paths:
             with atomic.saving(path):
                 if atomic.staged(path).exists():
@@ -198,10 +192,14 @@ class Store:
 
     def delete(self, name: str) -> None:
         """The manifest goes last, so that what a crash leaves is never taken for MXNet's own."""
-        of_name = re.compile(re.escape(name) + r"(?![0-9])")
-        files = [file for file in os.listdir(self.folder) if of_name.match(file)]
-        for file in sorted(files, key=lambda file: file.endswith(MANIFEST)):
-            atomic.remove(self.folder / file)
+        extras = (self.manifest_or_none(name) or {}).get("extras", ())
+        for suffix in (*extras, PARAMS, STATES, ARRAYS, MANIFEST):
+            if os.sep not in suffix:
+                atomic.remove(self.path(name, suffix))
+
+    def was_saved(self, name: str) -> bool:
+        """Whether a handler wrote it. A lone `.params` under such a name is the user's."""
+        return any(self.path(name, suffix).exists() for suffix in (MANIFEST, STATES))
 
     def _recover(self) -> None:
         """Finish the renames of a save that was committed, and clear away one that was not."""
@@ -237,11 +235,3 @@ class Store:
             self._sequence = max((manifest["sequence"] for manifest in manifests), default=0)
         self._sequence += 1
         return self._sequence
-
-
-def _try(lock: filelock.BaseFileLock) -> bool:
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        return False
-    return True

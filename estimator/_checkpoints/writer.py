@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,13 +20,14 @@ import numpy as np
 
 from .._distributed.workers import Workers
 from .._io import atomic, codec
-from .._mxnet import Handler, Model
+from .._mxnet import Handler, Model, trainers
+from .._mxnet.values import safe_to_save
 from .._run import Run, Saves
-from . import run_state
+from . import run_state, trainer_state
 from .model import manifest_entries
 from .retention import Score
-from .run_state import Settings
-from .store import ARRAYS, PARAMS, STATES, Store
+from .run_state import Script
+from .store import ARRAYS, MANIFEST, PARAMS, STATES, Store
 
 
 class SaveContext(NamedTuple):
@@ -49,8 +52,12 @@ class _Save(NamedTuple):
 class _Writers(Saves):
     """Handlers of one run share a folder's lock, so that one can save by epoch and one by batch."""
 
-    def __init__(self, model: Model) -> None:
-        self.scripts_settings = run_state.parameter_settings(model)
+    def __init__(self, model: Model, run: Run) -> None:
+        self.script = Script.of(model)
+        if run.active:
+            run.resources.callback(lambda: trainer_state.note_end_of_run(model.trainer))
+            for source in (run.source, *run_state.validation_sources(run)):
+                source.keep_journal(run.resources)
         self.by_name: dict[tuple[str, str], Writer] = {}
         self.by_real_path: dict[str, Writer] = {}
 
@@ -60,13 +67,13 @@ class _Writers(Saves):
 
 
 def writer_for(model: Model, run: Run, folder: str | os.PathLike[str], prefix: str) -> Writer:
-    writers = run.saves = run.saves if isinstance(run.saves, _Writers) else _Writers(model)
+    writers = run.saves = run.saves if isinstance(run.saves, _Writers) else _Writers(model, run)
     name = (os.fspath(folder), prefix)
     if name not in writers.by_name:
         path = os.path.realpath(os.path.join(folder, f"{prefix}-"))
         if path not in writers.by_real_path:
             workers = run.workers.with_role("checkpoints")
-            writer = Writer(Store(folder, prefix), workers, writers.scripts_settings)
+            writer = Writer(Store(folder, prefix), workers, writers.script)
             if run.active and workers.is_first:
                 run.resources.enter_context(writer.store.locked())
                 run.resources.callback(writer.close)
@@ -76,8 +83,8 @@ def writer_for(model: Model, run: Run, folder: str | os.PathLike[str], prefix: s
 
 
 class Writer:
-    def __init__(self, store: Store, workers: Workers, scripts_settings: Settings) -> None:
-        self.store, self.workers, self._scripts_settings = store, workers, scripts_settings
+    def __init__(self, store: Store, workers: Workers, script: Script) -> None:
+        self.store, self.workers, self.script = store, workers, script
         self.saved_at: tuple[int, int] | None = None  # the epoch and batch of the last save
         self._thread: ThreadPoolExecutor | None = None
         self._jobs: list[tuple[str | None, Future[None]]] = []
@@ -106,6 +113,18 @@ class Writer:
         self._unfinished[name] = save
         self.workers.must_agree = True
 
+    @contextmanager
+    def extras_noted(self) -> Iterator[None]:
+        """Surrounds a subclass' save. The files that it adds under the name are deleted with it."""
+        listed = partial(os.listdir, self.store.folder) if self.workers.is_first else list
+        before = set(listed())
+        yield
+        added = set(listed()) - before
+        for name, save in self._unfinished.items():
+            suffixes = {x[len(name) :] for x in added if re.match(rf"{re.escape(name)}\D", x)}
+            if extras := suffixes - {PARAMS, STATES, MANIFEST}:
+                save.content["extras"] = sorted(extras)
+
     def complete(self) -> None:
         for name in list(self._unfinished):
             self._add_state(name, self._unfinished.pop(name))
@@ -116,7 +135,7 @@ class Writer:
             self._conclude(name, save, None)
             return
         encoder = codec.Encoder(model.context, prefix=f"{workers.rank}.")
-        encoded = encoder.encode(run_state.capture(model, run, self._scripts_settings))  # a copy
+        encoded = encoder.encode(run_state.capture(model, run, self.script))  # a copy
         exact = not save.context.watched and len(model.context) == 1 and workers.is_first
         weights = run_state.capture_weights(model, exact, workers)
         self._conclude(name, save, workers.gather((encoded, encoder.arrays, weights)))
@@ -135,9 +154,12 @@ class Writer:
         # One checkpoint may queue behind another of the same step, but never behind its own name.
         if len(self._jobs) > 3 or any(job[0] == name for job in self._jobs):
             self.wait()
-        self.store.stage(name, PARAMS, lambda path: model.net.save_parameters(str(path)))
+        with safe_to_save(model.net):
+            self.store.stage(name, PARAMS, lambda path: model.net.save_parameters(str(path)))
         try:
-            self.store.stage(name, STATES, lambda path: model.trainer.save_states(str(path)))
+            self.store.stage(
+                name, STATES, lambda path: trainers.save_states(model.trainer, str(path))
+            )
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ValueError(
                 f"Could not save {self.store.path(name, STATES)}, which is MXNet's pickle of the "

@@ -9,7 +9,8 @@ from .._checks import warn
 from .._io import codec, params_file
 from .._mxnet import Model, Parameter, Trainer, trainers
 from .._mxnet.arrays import arrays_in
-from .._mxnet.parameters import all_parameters, apply_settings, arrays_of, load_value, settings_of
+from .._mxnet.parameters import all_parameters, apply_settings, arrays_of, settings_of
+from .._mxnet.values import device_values, put_weights
 from .workers import Workers
 
 
@@ -17,7 +18,7 @@ def send_weights(workers: Workers, model: Model) -> None:
     by_name = all_parameters(model)
     ready = {name: p for name, p in by_name.items() if arrays_of(p) and workers.is_first}
     values = workers.broadcast(
-        {n: [arrays_of(p)[0].asnumpy(), settings_of(p)] for n, p in ready.items()}
+        {n: [device_values(p)[0].asnumpy(), settings_of(p)] for n, p in ready.items()}
     )
     if values.keys() != by_name.keys():
         raise ValueError(
@@ -25,7 +26,7 @@ def send_weights(workers: Workers, model: Model) -> None:
             ". Build the same net on every worker, and give the first at least one batch."
         )
     for name, (value, settings) in () if workers.is_first else values.items():
-        load_value(by_name[name], params_file.as_mxnet(value))
+        put_weights(model.trainer, {by_name[name]: [params_file.as_mxnet(value)]})
         apply_settings(by_name[name], settings)
 
 

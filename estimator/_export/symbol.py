@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .._io import atomic, params_file
 from .._mxnet import IS_MXNET_2, Block, Context, NDArray, mx
+from .._mxnet.blocks import traced_graph
+from .._mxnet.parameters import is_sparse
+from .._mxnet.values import mean_value
 
 
 def export(net: Block, path: str, epoch: int, example: Any, context: Context) -> tuple[str, str]:
-    if not isinstance(net, mx.gluon.HybridBlock):
+    if not (isinstance(net, mx.gluon.HybridBlock) or _sparse_weights(net)):
         raise ValueError(
             f"Only a HybridBlock has a graph to export, and the net is a {type(net).__name__}. "
             "Build it from hybrid blocks, such as nn.HybridSequential."
         )
     if IS_MXNET_2:
         raise NotImplementedError("export is for MXNet 1. Call the net's own export method.")
-    graph = net._cached_graph[1] if net._cached_graph else _traced(net, example, context)
+    graph = traced_graph(net)
+    graph = _traced(net, example, context) if graph is None else graph
     kinds = dict.fromkeys(graph.list_arguments(), "arg")
     kinds.update(dict.fromkeys(graph.list_auxiliary_states(), "aux"))
     parameters = [each for each in net.collect_params().values() if each.name in kinds]
-    weights = {f"{kinds[each.name]}:{each.name}": each._reduce() for each in parameters}
+    weights = {f"{kinds[each.name]}:{each.name}": mean_value(each) for each in parameters}
     names = f"{path}-symbol.json", f"{path}-{epoch:04d}.params"
     Path(names[0]).parent.mkdir(parents=True, exist_ok=True)
     with atomic.replacing(names[0]) as graph_file, atomic.replacing(names[1]) as weights_file:
@@ -45,10 +52,43 @@ def _traced(net: Block, example: Any, context: Context) -> Any:
     names = ["data"] if len(inputs) == 1 else [f"data{index}" for index in range(len(inputs))]
     variables = [mx.sym.var(name) for name in names]
     try:
-        outputs = net(*(x.as_np_ndarray() if mx.is_np_array() else x for x in variables))
+        with _embeddings_traceable(net):
+            outputs = net(*(x.as_np_ndarray() if mx.is_np_array() else x for x in variables))
     except TypeError as error:
         raise ValueError(
             f"The net could not be traced with {len(inputs)} input(s): {error}. "
             "Pass a list with one batch of each input as `example`."
         ) from error
     return mx.sym.Group(mx.gluon.block._flatten(outputs, "output")[0])
+
+
+def _sparse_weights(net: Block) -> list[str]:
+    return [each.name for each in net.collect_params().values() if is_sparse(each)]
+
+
+def _dense_lookup(layer: Block, indices: Any) -> Any:
+    weight = mx.sym.var(layer.weight.name, shape=layer.weight.shape, dtype=layer.weight.dtype)
+    options = {**layer._kwargs, "sparse_grad": False}
+    return mx.sym.Embedding(indices, weight, name=f"{layer.prefix}fwd", **options)
+
+
+@contextmanager
+def _embeddings_traceable(net: Block) -> Iterator[None]:
+    """A `SparseEmbedding` is no hybrid block, but in a graph it is a plain `Embedding`."""
+    layers: list[Block] = []
+    net.apply(layers.append)
+    forward = mx.gluon.contrib.nn.SparseEmbedding.forward
+    with ExitStack() as stack:
+        for layer in {layer for layer in layers if type(layer).forward is forward}:
+            layer.forward = partial(_dense_lookup, layer)
+            stack.callback(delattr, layer, "forward")
+        try:
+            yield
+        except Exception as error:
+            if not _sparse_weights(net):
+                raise
+            raise ValueError(
+                f"The net around the sparse weight {_sparse_weights(net)[0]} could not be traced: "
+                f"{error}. Let its forward call only layers, and the methods that arrays share "
+                "with symbols. If it has several inputs, pass a batch of each as `example`."
+            ) from error

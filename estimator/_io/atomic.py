@@ -17,15 +17,24 @@ def staged(path: Path) -> Path:
 
 
 def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names, to the disk."""
+    """Flush a file to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # not all systems can
             raise
     finally:
         os.close(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    """Flush its list of names. File systems that cannot do so refuse in all manner of ways."""
+    try:
+        sync(path)
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise
 
 
 def remove(path: Path) -> None:
@@ -50,9 +59,11 @@ def saving(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Path]:
+def replacing(
+    path: str | os.PathLike[str], durable: bool = True, through_links: bool = True
+) -> Iterator[Path]:
     """Yield a path to write to, which then takes the place of `path` in one step."""
-    path = Path(os.path.realpath(path))
+    path = Path(os.path.realpath(path) if through_links else path)
     try:
         with saving(path):
             yield staged(path)
@@ -60,6 +71,6 @@ def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Pa
                 sync(staged(path))
             os.replace(staged(path), path)
             if durable:
-                sync(path.parent)
+                sync_folder(path.parent)
     finally:
         remove(staged(path))

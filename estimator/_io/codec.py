@@ -12,20 +12,27 @@ from typing import Any
 import numpy as np
 
 from .._mxnet import NDArray, mx
+from .npz import Archive
 
 Arrays = dict[str, np.ndarray]
+
+_LONG_LIST = 1000
+_LARGE_ARRAY = 1 << 16
 
 
 class Encoder:
     """Gathers the arrays of what it encodes, under names that begin with `prefix`.
 
     An array is marked with its device's place among `contexts`, so that it can come back to the
-    same place among others.
+    same place among others. A long list of numbers becomes an array too, if it `packs_lists`.
     """
 
-    def __init__(self, contexts: Sequence[Any] = (), prefix: str = "") -> None:
+    def __init__(
+        self, contexts: Sequence[Any] = (), prefix: str = "", packs_lists: bool = True
+    ) -> None:
         self.arrays: Arrays = {}
         self._contexts, self._prefix = contexts, prefix
+        self._packs_lists = packs_lists
 
     def encode(self, value: Any) -> Any:
         """JSON for `value`, whose arrays are copied. A `TypeError` names what cannot be encoded."""
@@ -42,30 +49,62 @@ class Encoder:
                 return {key: self.encode(item) for key, item in value.items()}
             return {"$": "dict", "value": [self.encode(list(pair)) for pair in value.items()]}
         if isinstance(value, list):
-            return [self.encode(item) for item in value]
+            return self._encode_list(value)
         if isinstance(value, (tuple, set, deque)):
             kind = next(kind for kind in (tuple, set, deque) if isinstance(value, kind))
             encoded = {"$": kind.__name__, "value": self.encode(list(value))}
             return {**encoded, "maxlen": value.maxlen} if isinstance(value, deque) else encoded
         raise TypeError(f"a {type(value).__name__} is not a number, string, list, dict or array")
 
+    def _encode_list(self, value: list[Any]) -> Any:
+        kinds = set(map(type, value))
+        if self._packs_lists and len(value) >= _LONG_LIST and kinds in ({int}, {float}):
+            array = np.array(value)
+            if array.dtype == kinds.copy().pop():  # or else some integer is too large for it
+                return {"$": "list", "value": self._encode_array(array)}
+        return list(value) if kinds == {int} else [self.encode(item) for item in value]
+
+    def _store(self, array: np.ndarray) -> str:
+        name = f"{self._prefix}{len(self.arrays)}"
+        self.arrays[name] = array
+        return name
+
+    def _encode_numpy(self, array: np.ndarray) -> Any:
+        if array.size >= _LARGE_ARRAY and array.dtype.kind in "iuf" and array.itemsize <= 8:
+            is_filled = array.view(f"u{array.itemsize}") != 0
+            if np.count_nonzero(is_filled) < array.size // 4:  # as a table of counts is
+                places = np.flatnonzero(is_filled)
+                parts = [self._store(places), self._store(array.flat[places])]
+                return {"$": "mostly zeros", "value": parts, "shape": list(array.shape)}
+        return {"$": "numpy", "value": self._store(np.array(array))}
+
     def _encode_array(self, value: Any) -> Any:
         if isinstance(value, np.generic) and value.dtype.kind in "biufU":
             return {"$": "scalar", "dtype": value.dtype.str, "value": self.encode(value.item())}
-        name = f"{self._prefix}{len(self.arrays)}"
         if not isinstance(value, NDArray):
-            self.arrays[name] = np.array(value)
-            return {"$": "numpy", "value": name}
-        self.arrays[name], context = value.asnumpy(), value.context
-        encoded: Any = {
-            "$": "mx.np" if isinstance(value, mx.np.ndarray) else "mx.nd",
-            "value": name,
-        }
+            return self._encode_numpy(np.asarray(value))
+        encoded: Any = {"$": "mx.np" if isinstance(value, mx.np.ndarray) else "mx.nd"}
+        if encoded["$"] == "mx.nd" and value.stype == "row_sparse":
+            # A lazy update tells a row of zeros from one that is absent.
+            parts = (
+                [self._store(x.asnumpy()) for x in (value.data, value.indices)]
+                if _has_rows(value)
+                else []
+            )
+            encoded = {"$": "row_sparse", "value": parts, "shape": list(value.shape)}
+            encoded["dtype"] = np.dtype(value.dtype).str
+        else:
+            encoded["value"] = self._store(value.asnumpy())
+        context = value.context
         if context in self._contexts:
             encoded["context"] = self._contexts.index(context)
         elif context.device_type == "gpu":
             encoded["gpu"] = context.device_id
         return encoded
+
+
+def _has_rows(sparse: Any) -> bool:
+    return sparse.indices.size > 0
 
 
 class _Checker(Encoder):
@@ -96,6 +135,19 @@ def decode(value: Any, arrays: Mapping[str, np.ndarray], contexts: Sequence[Any]
         return deque(content, value["maxlen"])
     if kind == "numpy":
         return arrays[content]
+    if kind == "list":
+        return content.tolist()
+    if kind == "mostly zeros":
+        places, cells = (arrays[name] for name in content)
+        array = np.zeros(value["shape"], cells.dtype)
+        array.flat[places] = cells
+        return array
+    if kind == "row_sparse":
+        shape, device = tuple(value["shape"]), _device_of(value, contexts)
+        parts = tuple(arrays[name] for name in content)
+        return mx.nd.sparse.row_sparse_array(
+            parts or shape, shape, device, np.dtype(value["dtype"])
+        )
     if kind in ("mx.nd", "mx.np"):
         array = arrays[content]
         create = mx.nd.array if kind == "mx.nd" else mx.np.array
@@ -123,4 +175,4 @@ def pack(value: Any) -> bytes:
 
 def unpack(data: bytes) -> Any:
     text, _, archive = data.partition(b"\n")
-    return decode(json.loads(text), np.load(io.BytesIO(archive)) if archive else {})
+    return decode(json.loads(text), Archive(io.BytesIO(archive)) if archive else {})

@@ -9,7 +9,6 @@ import io
 import math
 import os
 import struct
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -17,14 +16,15 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from .._mxnet import IS_MXNET_2, Parameter, mx
-from .._mxnet.arrays import TYPE_FLAGS
+from .._mxnet.arrays import BFLOAT16, TYPE_FLAGS, from_numpy
+from .npz import Archive
 
 _LIST_MAGIC = 0x112
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _DTYPES = {
     **{flag: dtype for dtype, flag in TYPE_FLAGS.items()},
     7: np.dtype(bool),
-    12: np.dtype([("bfloat16", np.uint16)]),
+    12: BFLOAT16,
 }
 _INDEX_ARRAYS = {0: 0, 1: 1, 2: 2}  # by storage type: dense, row-sparse, CSR
 _MAX_DIMENSIONS = 32
@@ -33,7 +33,7 @@ _MAX_DIMENSIONS = 32
 class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
-    offset: int | None  # of the values, if they are dense
+    offset: int | None  # of the values, if all of them are there in order
     device_offset: int = 0  # of the type and number of the device that it was saved from
 
 
@@ -84,7 +84,9 @@ class _Reader:
         self.skip(shape if stored is None else stored, dtype)
         for index_type, index_shape in index_arrays:
             self.skip(index_shape, index_type)
-        return Entry(shape, dtype, None if indices else offset, device_offset)
+        return Entry(
+            shape, dtype, offset if stored in (None, shape) and indices < 2 else None, device_offset
+        )
 
 
 def _known(table: dict[int, Any], code: int, what: str) -> Any:
@@ -97,7 +99,8 @@ def contents(path: str | os.PathLike[str]) -> dict[str, Entry]:
     """Each array by name, or by position if unnamed. A `ValueError` says what is wrong."""
     with open(path, "rb") as file:
         if file.peek(2).startswith(b"PK"):  # MXNet 2 writes numpy's format under this suffix
-            return npz_contents(path)
+            with Archive(path) as archive:
+                return {name: Entry(*archive.header(name), None) for name in archive}
         reader = _Reader(file)
         if reader.number("Q") != _LIST_MAGIC:
             raise ValueError("it is not in MXNet's format")
@@ -107,26 +110,6 @@ def contents(path: str | os.PathLike[str]) -> dict[str, Entry]:
     if len(set(names)) != len(names) or len(names) not in (0, len(entries)):
         raise ValueError("its names do not match its arrays")
     return dict(zip(names or map(str, range(len(entries))), entries))
-
-
-def npz_contents(path: str | os.PathLike[str]) -> dict[str, Entry]:
-    npy, entries = np.lib.format, {}
-    try:
-        with zipfile.ZipFile(path) as archive:
-            for member in (name for name in archive.namelist() if name.endswith(".npy")):
-                with archive.open(member) as file:
-                    old = npy.read_magic(file) == (1, 0)
-                    header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-                    shape, _, dtype = header(file)
-                entries[member.removesuffix(".npy")] = Entry(shape, dtype, None)
-    except zipfile.BadZipFile as error:
-        raise ValueError(f"it is not a whole archive ({error})") from None
-    return entries
-
-
-def read_npz(path: str | os.PathLike[str], name: str) -> np.ndarray:
-    with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as file:
-        return np.lib.format.read_array(file, allow_pickle=False)
 
 
 def save(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
@@ -148,7 +131,8 @@ def load(path: str | os.PathLike[str], entries: dict[str, Entry]) -> dict[str, A
     if any(entry.offset is None for entry in entries.values()):
         with open(path, "rb") as file:
             if file.read(2) == b"PK":
-                return {name: as_mxnet(read_npz(path, name)) for name in entries}
+                with Archive(path) as archive:
+                    return {name: as_mxnet(archive[name]) for name in entries}
         content = bytearray(Path(path).read_bytes())
         for entry in entries.values():
             _replace_gpu(content, entry, lambda gpu: mx.cpu())
@@ -175,6 +159,8 @@ def _replace_gpu(content: bytearray, entry: Entry, choose: Callable[[Any], Any])
 
 
 def as_mxnet(array: np.ndarray) -> Any:
+    if array.dtype == BFLOAT16:
+        return from_numpy(np.ascontiguousarray(array), mx.cpu(), 12)
     create = mx.np.array if mx.is_np_array() else mx.nd.array
     return create(array, dtype=array.dtype, ctx=mx.cpu())
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .._mxnet import Batch, Data
 from .._mxnet.throttle import Throttle
 from .._run import Dispatcher, Evaluation, Run, traits_of
+from .._run.readings import resets_noticed
 from .._run.tracker import tracker_for
 from ..data._source import Source
 from ..metrics._registry import as_compiled
@@ -25,6 +26,7 @@ def evaluate(
         _under_way(run, evaluation),
         handlers.told_of_errors(),
         as_compiled(tracker.metrics),
+        resets_noticed(tracker.metrics),
         tracker.sharing_loss(handlers.metrics_fed_first()),
         run.handlers.evaluated_weights(),
     ):
@@ -45,11 +47,12 @@ def evaluate(
         tracker.merge(evaluation.workers)
         handlers.epoch_end()
         if run.active and _is_validation(run, source.data):
-            run.record(tracker.values())
+            run.record_metrics(tracker)
             if run.validation is not None:
                 run.validation.is_recorded = True
         run.handlers.evaluation_end(run)
-        return {name: value for name, (_, value) in tracker.readings().items()}
+        values = {name: value for name, (_, value) in tracker.readings().items()}
+        return values | {alias: values[name] for alias, name in tracker.aliases.items()}
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from .._mxnet import Batch, mx
 from .._mxnet.throttle import Throttle
 from .._run import Ending, Run
+from .._run.readings import resets_noticed
 from .._step.step import compute_gradients, start_workers
 from ..metrics._registry import as_compiled
 from .lockstep import Lockstep
@@ -22,6 +23,7 @@ def fit(estimator: Estimator, run: Run, lockstep: Lockstep, batch_axis: int) -> 
         run.seeds.reaching_dropout(estimator),
         handlers.told_of_errors(),
         as_compiled(metrics),
+        resets_noticed(metrics),
         run.tracker.sharing_loss(handlers.metrics_fed_first()),
         run.resources,
     ):
@@ -65,7 +67,7 @@ def _train_epoch(estimator: Estimator, run: Run, lockstep: Lockstep, batch_axis:
     run.tracker.merge(run.workers)
     run.handlers.batches_done(run)  # the last accumulated step
     lockstep.compare_weights()
-    run.record(run.tracker.values())
+    run.record_metrics(run.tracker)
     if ran_out or position.epoch_abandoned or position.batch_in_epoch == run.source.epoch_length:
         position.epoch += 1
         position.batch_in_epoch, position.epoch_abandoned = 0, False

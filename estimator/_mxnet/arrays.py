@@ -16,6 +16,7 @@ TYPE_FLAGS = {
         ("float32", "float64", "float16", "uint8", "int32", "int8", "int64")
     )
 }
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])  # MXNet's stand-in for a type that numpy lacks
 
 
 def from_numpy(array: np.ndarray, context: Context, flag: int | None = None) -> Any:
@@ -83,6 +84,29 @@ def zero(array: Array) -> None:
     mx.nd.zeros_like(array, out=array)
 
 
+def as_type(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """`astype`, which would take the bits of a bfloat16 for an integer."""
+    if values.dtype == dtype:
+        return values
+    if values.dtype == BFLOAT16:  # the upper half of a float32
+        values = (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if np.dtype(dtype) != BFLOAT16:
+        return values.astype(dtype, copy=False)
+    bits = values.astype(np.float32).view(np.uint32)
+    nearest = np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    return nearest.astype(np.uint16).view(BFLOAT16)
+
+
+def dense(array: Array) -> Any:
+    return array if array.stype == "default" else array.tostype("default")
+
+
+def with_all_rows(array: Array) -> Any:
+    """A dense array as a row-sparse one. `tostype` would leave out the rows of zeros."""
+    rows = from_numpy(np.arange(array.shape[0], dtype=np.int64), array.context)
+    return mx.nd.sparse.row_sparse_array((array, rows), array.shape, array.context, array.dtype)
+
+
 def plain(value: Any) -> Any:
     """A Python number, or nested lists of them for an array."""
     if hasattr(value, "asnumpy"):
@@ -95,4 +119,6 @@ def plain(value: Any) -> Any:
 def assign(target: Any, value: Any) -> None:
     """Copy across types and devices. A copy between devices cannot cast, so that comes first."""
     with mx.autograd.pause():
-        value.as_nd_ndarray().astype(target.dtype, copy=False).copyto(target.as_nd_ndarray())
+        value = value.as_nd_ndarray()
+        value = value if value.dtype == target.dtype else value.astype(target.dtype)
+        value.copyto(target.as_nd_ndarray())

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import Array, Block, Model, Parameter, Trainer, mx
-from .arrays import assign, zero
+from .arrays import zero
 
 # What a handler may change of a parameter, besides its values.
 _SETTINGS = ("grad_req", "lr_mult", "wd_mult")
@@ -36,18 +36,12 @@ def is_sparse(parameter: Parameter) -> bool:
     return parameter._stype != "default"
 
 
+def has_sparse_gradient(parameter: Parameter) -> bool:
+    return parameter._grad_stype != "default"
+
+
 def trainer_of(parameter: Parameter) -> Trainer | None:
     return parameter._trainer if isinstance(parameter._trainer, mx.gluon.Trainer) else None
-
-
-def mean_value(parameter: Parameter) -> Array:
-    """Over its devices, on the host."""
-    return parameter._reduce()
-
-
-def load_value(parameter: Parameter, value: Array) -> None:
-    """As `load_parameters` does, finishing a deferred initialisation."""
-    parameter._load_init(value, None)
 
 
 def is_fresh(weights: Array) -> bool:
@@ -100,34 +94,20 @@ def matching(net: Block, pattern: str) -> dict[str, Any]:
     return chosen
 
 
-def trainer_parameters(model: Model) -> dict[str, Any]:
-    """The trainer's parameters by name, in its order. Some may be the loss's, or neither's."""
-    in_loss = ((f"loss:{name}", p) for name, p in structural_names(model.loss).items())
-    named = _each_once([*structural_names(model.net).items(), *in_loss])
-    names = {parameter: name for name, parameter in named.items()}
-    others = [p for p in model.trainer._params if p not in names]
+def own_parameters(net: Block, loss: Block) -> dict[str, Any]:
+    in_loss = ((f"loss:{name}", p) for name, p in structural_names(loss).items())
+    return _each_once([*structural_names(net).items(), *in_loss])
+
+
+def trainer_parameters(model: Model, trainer: Trainer | None = None) -> dict[str, Any]:
+    """A trainer's parameters by name, in its order. Some may be the loss's, or neither's."""
+    trained = (trainer or model.trainer)._params
+    names = {parameter: name for name, parameter in own_parameters(model.net, model.loss).items()}
+    others = [p for p in trained if p not in names]
     names.update({parameter: f"other:{index}" for index, parameter in enumerate(others)})
-    return {names[parameter]: parameter for parameter in model.trainer._params}
+    return {names[parameter]: parameter for parameter in trained}
 
 
 def all_parameters(model: Model) -> dict[str, Any]:
-    return {**trainer_parameters(model), **structural_names(model.net)}
-
-
-def distinct_arrays(parameter: Parameter) -> list[Any]:
-    """Trained weights are alike on every device. Running statistics are each device's own."""
-    arrays = parameter._data if parameter.grad_req == "null" else parameter._data[:1]
-    return [array.as_nd_ndarray() for array in arrays]
-
-
-def write_weights(parameter: Parameter, values: list[Array]) -> None:
-    """Set each device's copy. `set_data` would also drop the optimizer state in a kvstore."""
-    for index, array in enumerate(parameter._data):
-        assign(array, values[index % len(values)])
-
-
-def host_copies(parameter: Parameter, all_devices: bool = False) -> list[Any]:
-    if parameter._stype != "default":
-        return [parameter._reduce()]
-    arrays = parameter._data if all_devices else distinct_arrays(parameter)
-    return [array.as_nd_ndarray().copyto(mx.cpu()) for array in arrays]
+    own = own_parameters(model.net, model.loss)
+    return {**trainer_parameters(model), **own, **structural_names(model.net)}

@@ -5,10 +5,25 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-from . import NDArray
+from . import NDArray, mx
 
 # Enough to keep the engine busy, and few enough that the batches waiting in it stay small.
 _STEPS_IN_FLIGHT = 2
+
+_operators_made = 0
+
+
+def python_operators_are_running() -> bool:
+    """Whether a `Custom` operator exists, or has been made since the last call.
+
+    It runs on a thread of the engine, and may draw from the same generator as the loader does.
+    """
+    global _operators_made
+    registry = mx.operator._registry
+    before, _operators_made = _operators_made, registry.counter
+    return before != _operators_made or any(
+        isinstance(held, mx.operator.CustomOp) for held in list(registry.ref_holder.values())
+    )
 
 
 class Throttle:
@@ -20,7 +35,8 @@ class Throttle:
 
     def add(self, result: Any) -> None:
         self._results.append(result)
-        if len(self._results) > self._depth:
+        depth = 0 if python_operators_are_running() else self._depth
+        while len(self._results) > depth:
             oldest = self._results.popleft()
             for array in oldest if isinstance(oldest, (list, tuple)) else [oldest]:
                 if isinstance(array, NDArray):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from . import IS_MXNET_2, Block, Context, Optimizer, Parameter, Trainer, mx
-from .arrays import assign, map_arrays
-from .parameters import write_weights, zero_gradients
+from .arrays import arrays_in, map_arrays
+from .parameters import has_sparse_gradient, is_sparse, zero_gradients
+
+# What one device's update does to these changes the next device's.
+_UNEVEN = ("Nadam", "SGLD", "LBSGD")
 
 
 def parameters_of(trainer: Trainer) -> list[Parameter]:
@@ -54,8 +58,31 @@ def compresses_gradients(trainer: Trainer) -> bool:
     return bool(trainer._compression_params)
 
 
+def updates_in_store(trainer: Trainer) -> bool:
+    return bool(trainer._update_on_kvstore)
+
+
 def updates_on_servers(trainer: Trainer) -> bool:
     return bool(trainer._update_on_kvstore and trainer._distributed)
+
+
+def devices_differ(trainer: Trainer) -> bool:
+    """Whether each device may have weights and an optimizer's state of its own."""
+    optimizer = trainer.optimizer
+    if len(contexts_of(trainer)) == 1 or trainer._update_on_kvstore:
+        return False
+    return (
+        store_settings(trainer).get("kvstore") is None
+        or not type(optimizer).__module__.startswith("mxnet.")
+        or type(optimizer).__name__ in _UNEVEN
+        # The first device updates a layer that is behind before the schedule has moved on.
+        or (optimizer.lr_scheduler is not None and len({*update_counts(optimizer)[0].values()}) > 1)
+    )
+
+
+def index_of(trainer: Trainer, parameter: Parameter) -> int | None:
+    index = trainer._param2idx.get(getattr(parameter, "_uuid", parameter.name))
+    return index if index is not None and trainer._params[index] is parameter else None
 
 
 def update_counts(optimizer: Optimizer) -> list[dict[int, int]]:
@@ -97,8 +124,7 @@ def updaters(trainer: Trainer) -> list[Any]:
 
 def master_copies(trainer: Trainer, parameter: Parameter) -> list[Any]:
     """The float32 copies that `multi_precision` keeps of a float16 parameter."""
-    optimizer = trainer.optimizer
-    index = trainer._param2idx.get(getattr(parameter, "_uuid", parameter.name))
+    optimizer, index = trainer.optimizer, index_of(trainer, parameter)
     if not (optimizer.multi_precision and np.dtype(parameter.dtype) == np.float16):
         return []
     last = isinstance(optimizer, (mx.optimizer.SGD, mx.optimizer.NAG, mx.optimizer.LARS))
@@ -114,12 +140,25 @@ def set_states(trainer: Trainer, states: dict[int, Any], counts: Iterable[dict[i
     devices = {0, *(context.device_id for context in contexts_of(trainer))}
     trainer.optimizer._all_index_update_counts = {device: dict(merged) for device in devices}
     trainer.optimizer._set_current_context(0)
-    for updater in updaters(trainer):
-        updater.states = map_arrays(lambda x: x.copy() if hasattr(x, "copy") else x, states)
-        updater.states_synced = dict.fromkeys(states, False)
+    for device in range(len(updaters(trainer))):
+        set_device_states(trainer, device, states)
 
 
-def _tunable(trainer: Trainer) -> dict[str, Any]:
+def set_device_states(trainer: Trainer, device: int, states: dict[int, Any]) -> None:
+    updater = updaters(trainer)[device]
+    updater.states = map_arrays(lambda x: x.copy() if hasattr(x, "copy") else x, states)
+    updater.states_synced = dict.fromkeys(states, False)
+
+
+def save_states(trainer: Trainer, path: str) -> None:
+    """MXNet writes how many rows a sparse array has before it waits for them, so wait first."""
+    for array in arrays_in([updater.states for updater in updaters(trainer)]):
+        if getattr(array, "stype", "default") != "default":
+            array.wait_to_read()
+    trainer.save_states(path)
+
+
+def tunable_parts(trainer: Trainer) -> dict[str, Any]:
     parts = {
         "optimizer": trainer.optimizer,
         "scheduler": trainer.optimizer.lr_scheduler,
@@ -128,74 +167,111 @@ def _tunable(trainer: Trainer) -> dict[str, Any]:
     return {name: part for name, part in parts.items() if hasattr(part, "__dict__")}
 
 
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_setting, value))
+    return value is None or isinstance(value, (int, float, str, np.number))
+
+
 def settings(trainer: Trainer) -> dict[str, dict[str, Any]]:
-    """The numbers that the optimizer, its scheduler and the loss scaler hold."""
+    """The plain values that the optimizer, its scheduler and the loss scaler hold."""
     return {
-        name: {key: x for key, x in vars(part).items() if isinstance(x, (int, float, np.number))}
-        for name, part in _tunable(trainer).items()
+        name: {key: copy.deepcopy(x) for key, x in vars(part).items() if _is_setting(x)}
+        for name, part in tunable_parts(trainer).items()
     }
 
 
-def set_settings(trainer: Trainer, numbers: dict[str, dict[str, Any]]) -> None:
-    for name, part in _tunable(trainer).items():
-        vars(part).update(numbers.get(name, {}))
+def set_settings(trainer: Trainer, values: dict[str, dict[str, Any]]) -> None:
+    for name, part in tunable_parts(trainer).items():
+        vars(part).update(copy.deepcopy(values.get(name, {})))
 
 
-def renew_kvstore(trainer: Trainer) -> None:
-    """Make a local kvstore that updates weights anew, from the weights that the net has now."""
-    states = trainer._kvstore._updater.states
-    # A new store copies the first device's values to all, running statistics included.
-    untrained = [p for p in trainer._params if p.grad_req == "null" and p._data is not None]
-    kept = {parameter: [array.copy() for array in parameter._data] for parameter in untrained}
-    trainer._reset_kvstore()
+def start_unseen(trainer: Trainer) -> None:
+    """`start`, whose new kvstore would copy the first device's running statistics to all."""
+    untrained = [x for p in trainer._params_to_init if p.grad_req == "null" for x in p._data or ()]
+    kept = [(array, array.copy()) for array in untrained if array.stype == "default"]
     start(trainer)
-    set_states(trainer, states, update_counts(trainer.optimizer))
-    for parameter, values in kept.items():
-        write_weights(parameter, values)
+    for array, before in kept:
+        before.copyto(array)
 
 
-def put_weights(trainer: Trainer, weights: dict[Any, list[Any]], masters: bool = True) -> None:
-    """Write each parameter's values on its devices, and wherever the trainer holds a copy."""
-    for parameter, values in weights.items():
-        write_weights(parameter, values)
-        for master in master_copies(trainer, parameter) if masters else ():
-            assign(master, values[0])
-    if weights and trainer._update_on_kvstore and not trainer._distributed:
-        renew_kvstore(trainer)
+def why_updated_in_store(trainer: Trainer) -> str | None:
+    """What keeps the update of the weights in the kvstore, with the remedy."""
+    options, kind = trainer._kvstore_params, store_kind(trainer)
+    is_named, is_remote = isinstance(options["kvstore"], str), "dist" in kind
+    for parameter in trainer._params:
+        if is_sparse(parameter):
+            return (
+                f"MXNet updates the sparse weight {parameter.name} nowhere else. "
+                "Use gluon.nn.Embedding in its place"
+            )
+    if _is_on_devices(trainer):
+        return None
+    for parameter in filter(has_sparse_gradient, trainer._params) if is_remote else ():
+        return (
+            f"a parameter server does so for the sparse gradient of {parameter.name}. "
+            "Create that layer with sparse_grad=False"
+        )
+    if "async" in kind:
+        return f"{kind} always does. Use a synchronous kvstore with update_on_kvstore=False"
+    if options["update_on_kvstore"] or (trainer._kv_initialized and (is_remote or not is_named)):
+        return "this one is set up to. Create a new gluon.Trainer with update_on_kvstore=False"
+    name = type(trainer.optimizer).__name__
+    if name in _UNEVEN and len(contexts_of(trainer)) > 1 and options["update_on_kvstore"] is None:
+        return f"with {name} the devices would drift apart. Use another optimizer, or one context"
+    return None
+
+
+def _is_on_devices(trainer: Trainer) -> bool:
+    store = trainer._kvstore_params["kvstore"]
+    is_alone = isinstance(store, str) and len(contexts_of(trainer)) == 1 and "dist" not in store
+    return store is None or is_alone or (trainer._kv_initialized and not trainer._update_on_kvstore)
 
 
 def update_on_devices(trainer: Trainer, need: str) -> None:
     """Have weights updated where they lie, and not in the kvstore. The result is the same."""
-    options, started = trainer._kvstore_params, trainer._kv_initialized
-    store = options["kvstore"]
-    kind = store_kind(trainer)
-    single = isinstance(store, str) and len(contexts_of(trainer)) == 1 and "dist" not in kind
-    if not trainer._contains_sparse_weight and (
-        store is None or single or (started and not trainer._update_on_kvstore)
-    ):
+    if reason := why_updated_in_store(trainer):
+        raise ValueError(
+            f"{need} cannot work while the trainer updates weights in its kvstore, and {reason}."
+        )
+    if _is_on_devices(trainer):
         return
-    if (
-        trainer._contains_sparse_weight
-        or options["update_on_kvstore"]
-        or "async" in kind
-        or (started and not (isinstance(store, str) and "dist" not in kind))
-        or ("dist" in kind and trainer._contains_sparse_grad)
-    ):
-        raise ValueError(
-            f"{need} cannot work while the trainer updates weights in its kvstore. Create a new "
-            "gluon.Trainer with update_on_kvstore=False, a synchronous kvstore and dense weights. "
-            "On a parameter server, gradients must be dense too: sparse_grad=False."
-        )
-    uneven = isinstance(trainer.optimizer, (mx.optimizer.Nadam, mx.optimizer.SGLD))
-    if uneven and len(contexts_of(trainer)) > 1 and options["update_on_kvstore"] is None:
-        raise ValueError(
-            f"{need} needs each device to update its own weights, and with "
-            f"{type(trainer.optimizer).__name__} the devices would drift apart. "
-            "Use another optimizer, or one context."
-        )
-    options["update_on_kvstore"] = False
-    if started:
-        renew_kvstore(trainer)
+    trainer._kvstore_params["update_on_kvstore"] = False
+    if trainer._kv_initialized:
+        states = trainer._kvstore._updater.states
+        trainer._reset_kvstore()
+        start_unseen(trainer)
+        set_states(trainer, states, update_counts(trainer.optimizer))
+
+
+def update_on_this_machine(trainer: Trainer, need: str) -> None:
+    """For whatever sets weights or reads the optimizer's state, as it can in a local kvstore."""
+    if "dist" in store_kind(trainer):
+        update_on_devices(trainer, need)
+
+
+def update_within_reach(trainer: Trainer, need: str) -> None:
+    """On the devices if it can be, for that is faster; or else in a local kvstore."""
+    move = update_on_this_machine if why_updated_in_store(trainer) else update_on_devices
+    move(trainer, need)
+
+
+def check_weights_can_be_set(trainer: Trainer, need: str) -> None:
+    """Dense weights can be, until the next step, even if the servers update them."""
+    if any(map(is_sparse, trainer._params)):
+        update_on_this_machine(trainer, need)
+
+
+def step_in_store(trainer: Trainer, size: float, left_out: list[Parameter]) -> None:
+    """A kvstore that updates takes stale gradients too, whatever `ignore_stale_grad` says."""
+    requests = [parameter._grad_req for parameter in left_out]
+    try:
+        for parameter in left_out:
+            parameter._grad_req = "null"
+        trainer.step(size)
+    finally:
+        for parameter, request in zip(left_out, requests):
+            parameter._grad_req = request
 
 
 @contextmanager

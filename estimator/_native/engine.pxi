@@ -239,8 +239,8 @@ cdef class HostSums:
                 f"{self.jobs_pushed - self.shared.jobs_run} batches are missing from this metric, "
                 "because an MXNet operator that feeds it failed. Reset the metric to go on."
             )
-        values = numpy.empty(sums.size)
+        values = numpy.zeros(sums.size)
         if sums.size:
             target = values
-            memcpy(&target[0], sums.values, sums.size * sizeof(double))
+            copy_filled(&target[0], sums.values, sums.size)
         return values, <int>sums.fault, sums.bad_value, sums.notice, failure

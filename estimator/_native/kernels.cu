@@ -80,6 +80,11 @@ struct Kernel {
     INLINE void notice() {
         if (!has_noticed) header->notice = has_noticed = true;
     }
+
+    INLINE bool is_above(double score) {
+        if (!plan.logits && (score < 0 || score > 1)) notice();
+        return score > plan.threshold;
+    }
 };
 
 // Reads labels that are laid out as the predictions are.
@@ -179,7 +184,7 @@ struct Match : Flat<1> {
         const double label = pair.label, pred = pair.pred;
         if (plan.limit && !is_class(label, plan.limit)) flag(BAD_LABEL, row);
         if (plan.pred_rule == THRESHOLD) {
-            hits.at[0] += (pred > plan.threshold) == (label > 0.5);
+            hits.at[0] += is_above(pred) == (label > 0.5);
         } else {
             hits.at[0] += trunc(pred) == trunc(label);
             if (fabs(pred - trunc(pred)) > 0) notice();
@@ -258,8 +263,8 @@ struct Tally : Argmax {
     // Clamped, for the engine may have skipped the check after an operator failed.
     INLINE unsigned within(double at) const { return 0 <= at && at < plan.limit ? at : 0; }
 
-    INLINE unsigned predicted(const Part &best) const {
-        if (plan.pred_rule == THRESHOLD) return best.value > plan.threshold;
+    INLINE unsigned predicted(const Part &best) {
+        if (plan.pred_rule == THRESHOLD) return is_above(best.value);
         return plan.pred_rule == ARGMAX ? best.index : within(best.value);
     }
 };

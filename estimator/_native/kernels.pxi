@@ -46,7 +46,7 @@ cpdef enum Kernel:
     TOP_K          # hits, rows
     MATCH          # hits, rows
     SUM            # total, values
-    BINARY_COUNTS  # true negatives, false positives, false negatives, true positives; per update
+    BINARY_COUNTS  # true negatives, false positives, false negatives, true positives
     CLASS_COUNTS   # hits, predictions, labels; per class
     CONFUSION      # a count per (label, prediction), in the order of `cell`
     LOG_LOSS       # total, rows
@@ -135,23 +135,32 @@ cdef void fail(Work* w, Fault fault, double value) noexcept nogil:
         w.sums.bad_value = value
 
 
+cdef void copy_filled(double* zeros, const double* values, int64_t size) noexcept nogil:
+    """Zeros take no memory until they are written, and a large table is mostly zeros."""
+    cdef int64_t i
+    for i in range(size):
+        if values[i] != 0:
+            zeros[i] = values[i]
+
+
 cdef double* room(Work* w, int64_t size) noexcept nogil:
-    """The sums, grown with zeros to at least `size`; NULL if there is no memory."""
+    """This update's sums, grown with zeros to at least `size`; NULL if there is no memory."""
     cdef Sums* sums = w.sums
     cdef double* grown
+    cdef int64_t start = size * w.update if w.plan.per_update else 0
+    size += start
     cdef int64_t capacity = max(size, 2 * sums.capacity)
     if size > sums.capacity:
         grown = <double*>calloc(capacity, sizeof(double))
         if grown == NULL:
             fail(w, NO_MEMORY, size)
             return NULL
-        if sums.size:
-            memcpy(grown, sums.values, sums.size * sizeof(double))
+        copy_filled(grown, sums.values, sums.size)
         free(sums.values)
         sums.values = grown
         sums.capacity = capacity
     sums.size = max(sums.size, size)
-    return sums.values
+    return sums.values + start
 
 
 cdef void add_ratio(Work* w, double total, double count) noexcept nogil:
@@ -191,12 +200,17 @@ cdef inline const double* wide_row(
     return widened(w, view, row_start(w, row), w.plan.inner, w.plan.classes, scratch)
 
 
+cdef inline bint is_above(Work* w, double score) noexcept nogil:
+    w.sums.notice |= (not w.plan.logits) & ((score < 0) | (score > 1))
+    return score > w.plan.threshold
+
+
 cdef inline double class_of(Work* w, View* view, Rule rule, int64_t row) noexcept nogil:
     cdef int32_t classes = <int32_t>w.plan.classes
     if rule == INDEX:
         return trunc(value_at(w, view, row))
     if rule == THRESHOLD:
-        return value_at(w, view, row) > w.plan.threshold
+        return is_above(w, value_at(w, view, row))
     cdef const float* pair
     if view.dtype == T_F32 and w.plan.inner == 1:
         if classes == 2:
@@ -290,7 +304,7 @@ cdef void match(Work* w) noexcept nogil:
         pred = value_at(w, &w.pred, row)
         label = value_at(w, &w.label, row)
         if w.plan.pred_rule == THRESHOLD:
-            hits += (pred > w.plan.threshold) == (label > 0.5)
+            hits += is_above(w, pred) == (label > 0.5)
         else:
             hits += trunc(pred) == trunc(label)
             w.sums.notice |= fabs(pred - trunc(pred)) > 0
@@ -310,7 +324,7 @@ cdef void total(Work* w) noexcept nogil:
 
 cdef void binary_counts(Work* w) noexcept nogil:
     # Any two label values will do, such as -1 and 1; the positive class is 1.
-    cdef int64_t row, slot = 4 * w.update if w.plan.per_update else 0
+    cdef int64_t row
     cdef double label, low = class_of(w, &w.label, INDEX, 0), high = low
     cdef int64_t[4] counts = [0, 0, 0, 0]
     cdef int64_t others = 0
@@ -329,10 +343,10 @@ cdef void binary_counts(Work* w) noexcept nogil:
     if others:
         fail(w, BAD_LABEL, high if high > 1 else low)
         return
-    cdef double* sums = room(w, slot + 4)
+    cdef double* sums = room(w, 4)
     if sums != NULL:
         for row in range(4):
-            sums[slot + row] += counts[row]
+            sums[row] += counts[row]
 
 
 cdef inline int64_t cell(int64_t label, int64_t pred) noexcept nogil:
@@ -506,6 +520,28 @@ cdef void residuals(Work* w) noexcept nogil:
         sums[1] = moments[1]
         sums[2] = moments[3]
         sums += 4
+
+
+def pool_moments(double[::1] pooled, const double[:, ::1] parts):
+    """Merge each of `parts` in turn. Each is the six of `merge_moments`."""
+    for i in range(parts.shape[0]):
+        if parts[i, 0]:
+            merge_moments(&pooled[0], &parts[i, 0])
+
+
+def pool_residuals(double[:, ::1] pooled, const double[:, :, ::1] parts):
+    """Likewise, for the sums of RESIDUALS."""
+    cdef double[6] a, b
+    cdef double* own
+    cdef const double* part
+    for i in range(parts.shape[0]):
+        for column in range(min(pooled.shape[0], parts.shape[1])):
+            own, part = &pooled[column, 0], &parts[i, column, 0]
+            if part[0]:
+                a[:] = [own[0], own[1], 0, own[2], 0, 0]
+                b[:] = [part[0], part[1], 0, part[2], 0, 0]
+                merge_moments(a, b)
+                own[0], own[1], own[2], own[3] = a[0], a[1], a[3], own[3] + part[3]
 
 
 cdef inline double positive_score(Work* w, int64_t row) noexcept nogil:

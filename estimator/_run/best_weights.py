@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from .._mxnet import Model, mx
 from .._mxnet.arrays import map_arrays
-from .._mxnet.parameters import arrays_of, host_copies, structural_names
-from .._mxnet.trainers import put_weights
+from .._mxnet.parameters import arrays_of, structural_names
+from .._mxnet.values import host_copies, put_weights
 from .monitor import Monitor
 from .state import Run
+from .tracker import Tracker
 
 
 class BestWeights:
@@ -19,22 +21,28 @@ class BestWeights:
         self._monitor, self._value = monitor, monitor.worst
         self._weights: dict[str, list[Any]] = {}
 
-    def offer_latest(self, model: Model, run: Run) -> None:
-        """After an evaluation, which may fall between the moments at which the handler looks."""
-        series = run.history.get(self._monitor.name)
-        if series and series.batches[-1] == run.position.batch:
-            self.offer(model, run, series[-1])
+    def offer_measured(
+        self, model: Model, values: Mapping[str, Any], tracker: Tracker | None
+    ) -> None:
+        """As it is measured, which may be between the moments at which the handler looks."""
+        value = self._monitor.value_among(values, tracker)
+        if value is not None and self._monitor.improves(value, self._value):
+            self._take(model, value)
 
     def offer(self, model: Model, run: Run, value: float) -> None:
         if self._monitor.improves(value, self._value):
-            parameters = structural_names(model.net).items()
             with run.handlers.evaluated_weights():
-                self._weights = {name: host_copies(p) for name, p in parameters if arrays_of(p)}
-            self._value = value
+                self._take(model, value)
 
-    def restore(self, model: Model) -> None:
+    def restore(self, model: Model, run: Run) -> None:
         parameters = structural_names(model.net)
         put_weights(model.trainer, {parameters[k]: v for k, v in self._weights.items()})
+        run.rollbacks += bool(self._weights)
+
+    def _take(self, model: Model, value: float) -> None:
+        parameters = structural_names(model.net).items()
+        self._weights = {name: host_copies(p) for name, p in parameters if arrays_of(p)}
+        self._value = value
 
     def state_dict(self) -> dict[str, Any]:
         return {"value": self._value, "weights": self._weights}

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from typing import TYPE_CHECKING, Any
 
-from .._checks import as_list, is_from_package, warn
+from .._checks import as_list, check_call, check_number, is_from_package, warn
 from .._distributed.workers import IDLE
 from .._mxnet import Batch, Handler, Metric
 from ..events import EVENTS, EventHandler, TrainError
@@ -18,6 +18,7 @@ from .position import Ending, Limits, Stop
 if TYPE_CHECKING:
     from ..estimator import Estimator
     from .state import Run
+    from .tracker import Tracker
 
 # Held from before `install()`, to recognise handlers that were built on MXNet's classes.
 _stock = importlib.import_module("mxnet.gluon.contrib.estimator.event_handler")
@@ -25,6 +26,8 @@ _STOCK_TRAITS = {
     _stock.EarlyStoppingHandler: Traits(stop_is_final=True),
     _stock.ValidationHandler: Traits(role="validation"),
 }
+
+EVENT_ARGUMENTS = {"batch_begin": ("batch",), "batch_end": ("batch", "pred", "label", "loss")}
 
 
 def is_a(handler: Handler, kind: type) -> bool:
@@ -55,6 +58,7 @@ def check_handlers(handlers: Handler | Iterable[Handler] | None) -> list[Handler
                 f"handlers must be an EventHandler or a list of EventHandler, but got {handler!r}. "
                 "Pass an instance of a class that inherits a mixin such as EpochEnd."
             )
+        check_number(f"The priority of {type(handler).__name__}", getattr(handler, "priority", 0))
     return given
 
 
@@ -69,7 +73,7 @@ class Dispatcher:
     def __init__(self, estimator: Any = None, handlers: Sequence[Handler] = ()) -> None:
         self._estimator: Estimator = estimator
         self._all = list(handlers)
-        by_event = estimator._categorize_handlers(handlers) if estimator else [[]] * len(EVENTS)
+        by_event = estimator._categorize_handlers(handlers) if handlers else [[]] * len(EVENTS)
         self._of: dict[str, list[Handler]] = dict(zip(EVENTS, by_event))
         self._hooked = [each for each in handlers if isinstance(each, Hooks)]
         self._enrolled: dict[tuple[type, int], tuple[type[Hooks], Hooks]] = {}
@@ -143,6 +147,11 @@ class Dispatcher:
 
     def setup(self, run: Run) -> None:
         self._under_way = [each for each in self._all if each not in self._of["train_begin"]]
+        for event, handlers in self._of.items():
+            keywords = dict.fromkeys(EVENT_ARGUMENTS.get(event, ()))
+            for handler in filterfalse(is_from_package, handlers):
+                name, given = f"{type(handler).__name__}.{event}", ["the estimator", *keywords]
+                check_call(name, getattr(handler, event), ", ".join(given), None, **keywords)
         for handler in self._hooked:
             handler._run_setup(self._estimator, run)
 
@@ -170,6 +179,10 @@ class Dispatcher:
         for kind, handler in self._in_order():
             kind._evaluation_end(handler, self._estimator, run)
 
+    def values_recorded(self, run: Run, values: Mapping[str, Any], tracker: Tracker | None) -> None:
+        for kind, handler in self._in_order():
+            kind._values_recorded(handler, self._estimator, run, values, tracker)
+
     def run_finishing(self, run: Run) -> None:
         for kind, handler in self._in_order():
             kind._run_finishing(handler, self._estimator, run)
@@ -190,10 +203,7 @@ class Dispatcher:
         return Limits.tightest(handler._own_limits(run) for handler in self._hooked)
 
     def may_save(self, run: Run) -> bool:
-        allowed = all(
-            kind._allows_save(each, self._estimator, run) for kind, each in self._in_order()
-        )
-        return all(run.workers.with_role("checkpoints").gather(allowed))
+        return all(kind._allows_save(each, self._estimator, run) for kind, each in self._in_order())
 
     def recorded_names(self) -> dict[str, Metric | None]:
         tables = (handler._recorded_names(self._estimator) for handler in self._hooked)

@@ -13,6 +13,7 @@ from .position import Limits
 if TYPE_CHECKING:
     from ..estimator import Estimator
     from .state import Run
+    from .tracker import Tracker
 
 Role = Literal["checkpoints", "validation"]
 
@@ -26,6 +27,7 @@ class Traits(NamedTuple):
     runs_when_idle: bool | None = None
     only_reports: bool = False  # a run resumes alike whether or not it has had its turn
     takes_the_step: bool = False  # by our own code, which weighs the workers' gradients
+    tunes_optimizer: bool = False  # it changes a setting, such as the learning rate
     replaces_default: bool = True  # of its kind
     stop_is_final: bool = False  # when its epoch_end returns true
     role: Role | None = None
@@ -77,6 +79,14 @@ class Hooks(RemembersArguments):
 
     def _evaluation_end(self, estimator: Estimator, run: Run) -> None:
         """Once its values are in the history."""
+
+    def _values_recorded(
+        self, estimator: Estimator, run: Run, values: Mapping[str, Any], tracker: Tracker | None
+    ) -> None:
+        """Whenever the history grows, while the net has the weights that were measured.
+
+        Only some workers may get here, so this must exchange nothing.
+        """
 
     def _run_finishing(self, estimator: Estimator, run: Run) -> None:
         """Before any `train_end`."""

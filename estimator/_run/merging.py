@@ -11,7 +11,8 @@ from .._distributed.workers import Workers
 from .._io import codec
 from .._mxnet import Metric
 from .._mxnet.arrays import plain
-from ..metrics._base import COUNTS
+from ..metrics._base import COUNTS, saved_state
+from .readings import BANKED
 
 
 def merge_metrics(workers: Workers, metrics: list[Metric]) -> None:
@@ -36,5 +37,6 @@ def merge_metrics(workers: Workers, metrics: list[Metric]) -> None:
 
 def _counts(metric: Metric) -> dict[str, Any]:
     if hasattr(metric, "merge"):
-        return metric.state_dict()
-    return {name: plain(vars(metric)[name]) for name in COUNTS if name in vars(metric)}
+        return saved_state(metric)
+    names = (name for name in (*COUNTS, *BANKED.values()) if name in vars(metric))
+    return {name: plain(vars(metric)[name]) for name in names}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from .._checks import warn
@@ -13,8 +14,9 @@ from .._mxnet.arrays import plain
 from ..history import no_such_name
 from ..metrics._base import REGISTRY
 from ..metrics._registry import built_in_kind, is_built_in
+from .readings import has_data, read
 from .state import Run
-from .tracker import has_data, read, tracker_for
+from .tracker import Tracker, in_role, tracker_for
 
 
 def _words(anywhere: str, whole: str) -> re.Pattern[str]:
@@ -62,6 +64,7 @@ class Monitor:
         self._metric = None if isinstance(target, str) else target
         self.name: str = target if isinstance(target, str) else str(target.name)
         self._tracked = self._live = self._scheduled = False
+        self.needs_validation = False
         self._seen = (0, "")
         self._measured = False
         if self._metric is not None:
@@ -91,27 +94,40 @@ class Monitor:
         if model is None:  # a loop of the user's own
             return
         training = (run.tracker if run.active else tracker_for(model, "training")).names()
-        known = {**training, **tracker_for(model, "validation").names()}
-        known.update(run.handlers.recorded_names())
+        validation = tracker_for(model, "validation").names()
+        known = {**training, **validation, **run.handlers.recorded_names()}
         if isinstance(self.target, str):
-            self._metric = known.get(self.target)
-            open_ended = any(f"{self.target}.".startswith(x) for x in known if x.endswith("."))
-            if self.target not in known and not open_ended:
-                raise ValueError(no_such_name(self.target, [x.removesuffix(".") for x in known]))
+            stems = [x for x in known if x.endswith(".") and f"{self.target}.".startswith(x)]
+            if self.target not in known and not stems:
+                names = list(dict.fromkeys(x.removesuffix(".") for x in known))
+                raise ValueError(no_such_name(self.target, names))
+            self._metric = known.setdefault(self.target, known[stems[0]] if stems else None)
         else:
             names = [name for name, metric in known.items() if metric is self.target]
             self.name = names[0] if names else str(self.target.name)
         tracked = known.get(self.name) is self._metric
-        self._live = tracked and self.name in training
+        self._live = tracked and (self.name in training or self._metric in model.train_metrics)
         self._scheduled = tracked and (
             self._metric is None
             or self._metric not in model.val_metrics
             or any(traits.validates_on_schedule for traits in run.handlers.traits())
         )
         self._tracked = tracked
+        self.needs_validation = self._metric in validation.values()
         self._settle_direction()
         self._measured = False
         self._seen = self._mark(run)
+
+    def value_among(self, values: Mapping[str, Any], tracker: Tracker | None) -> float | None:
+        """Its value, if it is one of these, which have just been measured on the net's weights."""
+        value = values.get(self.name) if self._tracked else None
+        is_validated = tracker and tracker.role == "validation" and self._metric in tracker.metrics
+        if value is None and is_validated and self.name.startswith("validation "):
+            value = self._now()  # its `get` goes by another name
+        return float(value) if isinstance(value, numbers.Real) and not self._live else None
+
+    def mark_as_seen(self, run: Run) -> None:
+        self._seen, self._measured = self._mark(run), True
 
     def fresh_value(self, run: Run) -> float | None:
         """The value, if it has been measured since the last call."""
@@ -155,11 +171,13 @@ class Monitor:
     def _now(self) -> Any:
         if self._metric is None:
             return None
-        readings = read(self._metric)
+        whole = isinstance(self.target, str)  # MXNet's handlers read an object's local value
+        readings = read(self._metric, whole)
         if not readings:
             return None
-        value = plain(dict(readings).get(self.name, readings[0][1]))
-        return value if has_data(self._metric, value) else None
+        by_name = {in_role(name, self.name.partition(" ")[0]): x for name, x in readings}
+        value = plain(by_name.get(self.name, readings[0][1]))
+        return value if has_data(self._metric, value, whole) else None
 
     def _settle_direction(self) -> None:
         self._mode = self._mode or _direction(self.name, self._metric)
@@ -170,10 +188,13 @@ class Monitor:
                 "its kind is unknown: it is maximised. Set mode='min' or mode='max' to choose.",
             )
 
+    def has_been_measured(self, run: Run) -> bool:
+        return bool(self._measured or run.history.get(self.name))
+
     def warn_if_never_measured(self, run: Run) -> None:
         if run.paused:  # its first measurement may be yet to come
             return
-        if self._scheduled and not (self._measured or run.history.get(self.name)):
+        if self._scheduled and not self.has_been_measured(run):
             self._warn()
 
     def _warn(self) -> None:

@@ -75,6 +75,7 @@ class Run:
     position: Position = field(default_factory=Position)
     epoch: int = 0  # that events belong to; during epoch_end, the position has moved on
     updates: int = 0  # of the weights, by our own step
+    rollbacks: int = 0  # of the weights, to earlier ones
     stop: Stop | None = None
     resume: Resume = field(default_factory=Resume)
     saves: Saves = field(default_factory=Saves)
@@ -98,9 +99,15 @@ class Run:
         if stop and (self.stop is None or rank(stop.ending) > rank(self.stop.ending)):
             self.stop = stop
 
-    def record(self, values: Mapping[str, Any]) -> None:
+    def record(self, values: Mapping[str, Any], tracker: Tracker | None = None) -> None:
         for name, value in values.items():
             self.history._record(name, value, self.epoch, self.position.batch)
+        self.handlers.values_recorded(self, values, tracker)
+
+    def record_metrics(self, tracker: Tracker) -> None:
+        values = tracker.values()
+        self.history._add_aliases(tracker.aliases)
+        self.record(values, tracker)
 
 
 def run_of(estimator: Estimator | None) -> Run:

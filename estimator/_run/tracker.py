@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import math
-import numbers
 import string
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -16,10 +14,12 @@ from .._distributed.workers import Workers
 from .._mxnet import Block, Metric, Model, NDArray, mx, mx_metric
 from .._mxnet.arrays import Fields, arrays_in, plain
 from .._mxnet.blocks import softmax_settings, takes_probabilities
+from ..history._table import as_recorded
 from ..metrics import Accuracy, BinaryAccuracy, Loss
 from ..metrics._losses import SharedSum
 from ..metrics._registry import is_built_in
 from .merging import merge_metrics
+from .readings import has_data, read
 
 ROLES = ("training", "validation")
 
@@ -38,7 +38,10 @@ def default_metrics(training_loss: Block, loss: Any) -> list[Any]:
     if accuracy is not None:
         accuracy = suggested_metric(loss) or accuracy
     mean_loss = Loss(getattr(loss, "name", type(loss).__name__).rstrip(string.digits))
-    return [mean_loss] if accuracy is None else [accuracy, mean_loss]
+    metrics = [mean_loss] if accuracy is None else [accuracy, mean_loss]
+    for metric in metrics:
+        metric._is_default = True
+    return metrics
 
 
 def apart_from(train_metrics: list[Metric], val_metrics: list[Metric]) -> list[Any]:
@@ -66,31 +69,20 @@ def name_for_role(metrics: Iterable[Metric], role: str) -> None:
             metric.name = [in_role(name, role) for name in metric.name]
 
 
-def has_data(metric: Metric, value: Any) -> bool:
-    """NaN alone does not tell a metric that was never updated from one that has diverged."""
-    counted = getattr(metric, "num_inst", 0)
-    counted = any(counted) if isinstance(counted, (list, tuple)) else plain(counted)
-    return bool(counted) or not (isinstance(value, numbers.Real) and value != value)
-
-
-def read(metric: Metric) -> list[tuple[str, Any]]:
-    """Read a metric where MXNet would not. The user's own `get` may reset it, or need data."""
-    if is_built_in(metric):
-        return metric.get_name_value()
-    try:
-        return copy.copy(metric).get_name_value()
-    except Exception:
-        if has_data(metric, math.nan):
-            raise
-        return []
-
-
 def update_metric(metric: Metric, label: Any, pred: Any, loss: Any) -> None:
-    if isinstance(metric, mx_metric.Loss):
-        metric.update(0, loss)
-    else:
-        labels = _picked(label, metric, "label_names")
-        metric.update(labels, _picked(pred, metric, "output_names"))
+    try:
+        if isinstance(metric, mx_metric.Loss):
+            metric.update(0, loss)
+        else:
+            labels = _picked(label, metric, "label_names")
+            metric.update(labels, _picked(pred, metric, "output_names"))
+    except ValueError as error:
+        if not getattr(metric, "_is_default", False):  # nobody asked for one that is
+            raise
+        metric._warn_once(
+            f"is tracked by default, and leaves out the batches that it cannot read: {error} "
+            "To choose the metrics yourself, pass train_metrics."
+        )
 
 
 def _picked(shards: Any, metric: Metric, option: str) -> Any:
@@ -129,6 +121,7 @@ class Tracker:
     def __init__(self, role: str, metrics: list[Metric], loss: Block = None) -> None:
         """`loss` is given if the metrics are its defaults."""
         self.role, self.metrics = role, metrics
+        self.aliases: dict[str, str] = {}  # from names without a role, as a `get` may give them
         self.loss = Loss(f"{role} loss")
         self.history_only = [self.loss]
         # MXNet logs no accuracy for this loss, and scripts count on where the loss stands.
@@ -167,31 +160,37 @@ class Tracker:
         """Each name in the history, with its metric and its value now."""
         readings: dict[str, tuple[Any, Any]] = {}
         for metric in self.metrics:
-            for name, value in read(metric):
-                readings[self._unique(name, readings)] = metric, plain(value)
+            for name, value in read(metric, whole=True):
+                unique = self._unique(name, readings)
+                readings[unique] = metric, as_recorded(value)
+                if self.role in ROLES and not name.startswith(f"{self.role} "):
+                    self.aliases.setdefault(name, unique)
         for metric in self.history_only:
             name, value = metric.get()
-            if name not in readings or not has_data(*readings[name]):
+            if name not in readings or not has_data(*readings[name], whole=True):
                 readings[name] = metric, plain(value)
         return readings
 
     def values(self) -> dict[str, Any]:
         """The readings of the metrics that have been updated."""
-        return {name: pair[1] for name, pair in self.readings().items() if has_data(*pair)}
+        readings = self.readings().items()
+        return {name: pair[1] for name, pair in readings if has_data(*pair, whole=True)}
 
     def names(self) -> dict[str, Any]:
         """Each name with its metric, without reading any: some cannot be read while empty."""
         names: dict[str, Any] = {}
         for metric in self.metrics:
             for name in [metric.name] if isinstance(metric.name, str) else metric.name:
-                names[self._unique(name, names)] = metric
+                names[unique := self._unique(name, names)] = metric
+                if not is_built_in(metric):  # it may give several values, without names
+                    names[f"{unique}."] = metric
         for metric in self.history_only:
             names.setdefault(metric.name, metric)
         return names
 
     def _unique(self, name: str, taken: Mapping[str, Any]) -> str:
-        name = name if self.role in ROLES else in_role(name, self.role)
-        unique, count = name, 1
+        unique = name = in_role(name, self.role)
+        count = 1
         while unique in taken:
             count += 1
             unique = f"{name} ({count})"

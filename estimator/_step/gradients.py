@@ -10,11 +10,12 @@ import numpy as np
 
 from .._distributed.workers import Workers
 from .._mxnet import Array, Model, Parameter, Trainer, mx
-from .._mxnet.arrays import zero
+from .._mxnet.arrays import dense, zero
 from .._mxnet.parameters import arrays_of, is_fresh, set_fresh, trainer_parameters, zero_gradients
 from .._mxnet.trainers import trainable
 
 nd = mx.nd
+_LARGEST = 3e38  # MXNet's operators take their limits as float32
 
 
 def fresh(trainer: Trainer) -> list[Any]:
@@ -54,8 +55,14 @@ def weigh_among_workers(trainer: Trainer, workers: Workers, size: int, mark_fres
     return everyone / workers.size if workers.averages else everyone
 
 
-def _dense(grad: Array) -> Any:
-    return grad if grad.stype == "default" else grad.tostype("default")
+def sum_on_first_device(parameters: list[Parameter]) -> None:
+    """Reduce the gradients ahead of a kvstore that would update the weights as it did so."""
+    for first, *others in zip(*_by_device(parameters)):
+        if others:
+            total = sum((grad.as_in_context(first.context) for grad in others), first)
+            total.copyto(first)
+        for grad in others:
+            zero(grad)
 
 
 def _wide(grad: Array) -> Any:
@@ -67,7 +74,7 @@ def _by_device(parameters: list[Parameter]) -> list[tuple[Any, ...]]:
 
 
 def all_finite(parameters: list[Parameter]) -> bool:
-    """After the reduction every device holds the same gradients, so the first speaks for all."""
+    """After the reduction the first device holds the whole gradient."""
     return not parameters or bool(finite_flag(_by_device(parameters)[0]).asnumpy()[0])
 
 
@@ -77,7 +84,7 @@ def finite_flag(arrays: Sequence[Array]) -> Any:
     for array in (x.as_nd_ndarray() for x in arrays if np.dtype(x.dtype).kind == "f"):
         if array.context not in flags:
             flags[array.context] = nd.ones((1,), array.context)
-        nd.all_finite(_dense(array), init_output=False, out=flags[array.context])
+        nd.all_finite(dense(array), init_output=False, out=flags[array.context])
     context = arrays[0].context
     return math.prod((x.as_in_context(context) for x in flags.values()), start=nd.ones(1, context))
 
@@ -90,20 +97,21 @@ class Clipping(NamedTuple):
     clip_global_norm: float | None = None
 
     def given(self) -> dict[str, float]:
-        return {name: limit for name, limit in zip(self._fields, self) if limit is not None}
+        """Those that can take effect, as an infinite one cannot."""
+        return {name: x for name, x in zip(self._fields, self) if x is not None and x < math.inf}
 
     def apply(self, parameters: list[Parameter], to_mean: float) -> None:
         """The gradients are sums; `to_mean` is the factor that the optimizer will apply."""
+        limits = {name: min(limit / to_mean, _LARGEST) for name, limit in self.given().items()}
         for grads in _by_device(parameters):
-            if self.clip_value is not None:
-                limit = self.clip_value / to_mean
+            if limit := limits.get("clip_value"):
                 for grad in grads:
                     nd.clip(grad, -limit, limit, out=grad)
-            if self.clip_norm is not None:
+            if limit := limits.get("clip_norm"):
                 for grad in grads:
-                    _limit_norm((grad,), self.clip_norm / to_mean)
-            if self.clip_global_norm is not None:
-                _limit_norm(grads, self.clip_global_norm / to_mean)
+                    _limit_norm((grad,), limit)
+            if limit := limits.get("clip_global_norm"):
+                _limit_norm(grads, limit)
 
 
 def _limit_norm(grads: tuple[Any, ...], limit: float) -> None:
@@ -111,7 +119,7 @@ def _limit_norm(grads: tuple[Any, ...], limit: float) -> None:
     norm = nd.norm(nd.concat(*norms, dim=0)).reshape((1,))
     factor = limit / nd.maximum(norm, limit)
     for grad in grads:
-        wide = _wide(_dense(grad))
+        wide = _wide(dense(grad))
         scaled = nd.broadcast_mul(wide, factor.astype(wide.dtype).reshape((1,) * grad.ndim))
         if grad.stype != "default":
             scaled = nd.sparse.retain(scaled.tostype(grad.stype), grad.indices)
@@ -171,5 +179,7 @@ class GradientSums:
             for index, total in enumerate(saved):  # with fewer devices now, some take several
                 if total is not None:
                     index %= len(grads)
-                    total = total.as_in_context(grads[index].context).tostype(grads[index].stype)
+                    total = total.as_in_context(grads[index].context)
+                    if total.stype != grads[index].stype:  # format 1 stored it dense
+                        total = total.tostype(grads[index].stype)
                     sums[index] = total if sums[index] is None else sums[index] + total

@@ -12,6 +12,7 @@ from .._distributed import replicas
 from .._distributed.workers import IDLE
 from .._mxnet import BACKWARD_RACES, Batch, Trainer, mx, trainers
 from .._mxnet.parameters import is_deferred
+from .._mxnet.throttle import python_operators_are_running
 from .._run import Run
 from . import gradients
 from .fast.optimizer import fast_step
@@ -36,7 +37,7 @@ def compute_gradients(estimator: Estimator, batch: Batch, batch_axis: int) -> St
         return StepResult()
     result = StepResult(*estimator.fit_batch(batch, batch_axis))
     zero_idle_gradients(estimator.trainer, result.data)  # a fit_batch of the user's may not have
-    if BACKWARD_RACES:
+    if BACKWARD_RACES or python_operators_are_running():
         mx.nd.waitall()
     return result
 
@@ -52,23 +53,23 @@ class Update:
 
     def prepare(self, trainer: Trainer) -> None:
         """Some settings must see the reduced gradients before any weight changes."""
+        if trainers.loss_scaler(trainer) is not None:
+            trainers.update_on_devices(trainer, "AMP loss scaling")
         flags = {
             "skip_nonfinite": self._skip_nonfinite,
             "ignore_stale_grad": self.ignore_stale_grad,
-            "AMP loss scaling": trainers.loss_scaler(trainer) is not None,
         }
-        if options := [*self._clipping.given(), *(name for name, flag in flags.items() if flag)]:
-            trainers.update_on_devices(trainer, " and ".join(options))
+        options = [*self._clipping.given(), *(name for name, flag in flags.items() if flag)]
+        if options:
+            trainers.update_within_reach(trainer, " and ".join(options))
 
     def apply(self, trainer: Trainer, run: Run, size: float, fast: bool) -> bool:
         """False if `skip_nonfinite` skipped it. `size` is what the gradients are divided by."""
         finite, scaled = True, trainers.loss_scaler(trainer) is not None
         if self.ignore_stale_grad:
             gradients.even_out_stale(trainer, run.workers)
-        if self._skip_nonfinite or self._clipping.given():
+        if self._skip_nonfinite or self.ignore_stale_grad or self._clipping.given():
             finite = self._guarded(trainer, size, scaled)
-        elif self.ignore_stale_grad:
-            trainer.step(size, ignore_stale_grad=True)
         elif not (fast and fast_step(trainer, size)):
             trainer.step(size)
         trainers.zero_added_gradients(trainer)
@@ -76,14 +77,24 @@ class Update:
         return finite or not self._skip_nonfinite
 
     def _guarded(self, trainer: Trainer, size: float, scaled: bool) -> bool:
-        trainer.allreduce_grads()
-        parameters = gradients.fresh(trainer)
+        trainers.start(trainer)
+        parameters, in_store = gradients.fresh(trainer), trainers.updates_in_store(trainer)
+        if not (self._skip_nonfinite or self._clipping.given() or in_store):
+            trainer.step(size, ignore_stale_grad=True)
+            return True
+        if in_store:
+            gradients.sum_on_first_device(parameters)
+        else:
+            trainer.allreduce_grads()
         finite = not (self._skip_nonfinite or scaled) or gradients.all_finite(parameters)
         if finite:
             self._clipping.apply(parameters, trainers.gradient_scale(trainer) / size)
-        if finite or scaled:  # AMP's scaler skips the step itself, and lowers the scale
+        if finite and in_store:
+            stale = {*trainers.trainable(trainer)} - {*parameters}
+            trainers.step_in_store(trainer, size, [*stale] if self.ignore_stale_grad else [])
+        elif finite or scaled:  # AMP's scaler skips the step itself, and lowers the scale
             trainer.update(size, ignore_stale_grad=self.ignore_stale_grad)
-        if not finite:
+        if in_store or not finite:
             gradients.mark_used(parameters)
         return finite
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .._extras import require
 from .._io.codec import can_encode
 from .._mxnet import mx, trainers
+from .._mxnet.values import safe_to_save
 from .._run import Hooks, Run, Traits, run_of
 from .._step.step import infer_shapes
 from ..events import BatchBegin, BatchEnd, EpochBegin, EpochEnd, TrainBegin, TrainEnd
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from ..estimator import Estimator
 
 __all__ = ["CallbackHandler"]
+
+_ONLY_READ = ("TrainingHistory", "TerminateOnNaN", "TrainingTimeLimit")
 
 
 class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, TrainEnd, Hooks):
@@ -40,7 +43,11 @@ class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, Tr
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         run = run_of(estimator)
-        trainers.update_on_devices(estimator.trainer, "GluonTS's callbacks, which set weights,")
+        need = "GluonTS's callbacks, which set weights,"
+        if any(map(_sets_weights, self.callbacks)):
+            trainers.update_on_devices(estimator.trainer, need)
+        else:
+            trainers.update_within_reach(estimator.trainer, need)
         self._folder = run.resources.enter_context(tempfile.TemporaryDirectory(prefix="gluonts-"))
         initial = os.path.join(self._folder, "state-init.params")
         self._best = {"params_path": initial, "epoch_no": -1, "score": math.inf}
@@ -79,7 +86,8 @@ class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, Tr
         # GluonTS's model averaging looks for these two files.
         stem = os.path.join(self._folder, f"state_{run.epoch}")
         info = {"params_path": f"{stem}-0000.params", "epoch_no": run.epoch, "score": loss}
-        estimator.net.save_parameters(info["params_path"])
+        with safe_to_save(estimator.net):
+            estimator.net.save_parameters(info["params_path"])
         with open(f"{stem}-epoch-info.json", "w") as file:
             json.dump(info, file)
         if loss < self._best["score"]:
@@ -127,6 +135,12 @@ class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, Tr
 
     def _is_validating(self, run: Run) -> bool:
         return self._initialised and bool(run.evaluation and run.evaluation.name == "validation")
+
+
+def _sets_weights(callback: Any) -> bool:
+    """They do so by `set_data`, which discards a kvstore that updates. The user's own might."""
+    kind = type(callback)
+    return not (kind.__module__.startswith("gluonts.") and kind.__name__ in _ONLY_READ)
 
 
 def _of_epoch(estimator: Estimator, loss: float) -> dict[str, Any]:

@@ -6,18 +6,37 @@ import dataclasses
 import math
 import os
 import time
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from .._checkpoints import retention
+from .._checkpoints.measurements import (
+    Measurement,
+    can_validate,
+    is_due,
+    save_is_due,
+    saves_follow_validation,
+    weights_mark,
+)
 from .._checkpoints.resume import find_for_resume, position_by_name, resume
 from .._checkpoints.retention import Score
 from .._checkpoints.writer import SaveContext, Writer, writer_for
-from .._checks import check_count, check_period, check_positive
+from .._checks import (
+    check_count,
+    check_flags,
+    check_number,
+    check_path,
+    check_period,
+    check_positive,
+    warn,
+)
 from .._io import atomic
 from .._mxnet import Metric
 from .._mxnet.blocks import traced_graph
-from .._mxnet.trainers import store_kind, update_on_devices
+from .._mxnet.trainers import update_on_this_machine
 from .._run import Limits, Position, Run, Traits, is_a, is_ours, run_of
+from .._run.tracker import Tracker
 from ..events import BatchEnd, EpochEnd, TrainBegin
 from ._monitoring import Monitoring
 
@@ -53,6 +72,8 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
     batch_period: int | None = None
     resume_from_checkpoint = False
     __minute_period: float | None = None
+    __measurement: Measurement | None = None
+    __owes_save = False  # so that `keep_best` has the weights that were just measured
 
     def __init__(
         self,
@@ -71,7 +92,14 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         keep_best: int | None = None,
         background: bool | None = None,
     ) -> None:
-        self.model_dir, self.model_prefix = model_dir, model_prefix
+        check_flags(
+            save_best=save_best,
+            resume_from_checkpoint=resume_from_checkpoint,
+            background=background,
+        )
+        check_number("verbose", verbose)
+        self.model_dir = check_path("model_dir", model_dir)
+        self.model_prefix = check_path("model_prefix", model_prefix)
         self.monitor, self.save_best, self.verbose = monitor, save_best, verbose
         self.epoch_period = check_period("epoch_period", epoch_period)
         self.batch_period = check_period("batch_period", batch_period)
@@ -110,12 +138,14 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         self.current_epoch = 0
         self.__start, self.__lag = Position(), 0
         self.__last_save = time.monotonic()
+        self.__measurement, self.__owes_save = None, False
         if self.__monitors:
             self._bind_monitor(estimator)
             self.best = self._value_monitor.worst
             self.__retention = retention.Retention(self.keep_best or 0, self._value_monitor)
-        if "dist" in store_kind(estimator.trainer):
-            update_on_devices(estimator.trainer, "CheckpointHandler")
+            if run.active and is_ours(self):  # a subclass may save when it likes
+                self.__check_can_save_best(estimator, run)
+        update_on_this_machine(estimator.trainer, "CheckpointHandler")
         self.__writer(estimator)  # which takes the folder's lock
         if self.resume_from_checkpoint:
             self._resume_from_checkpoint(estimator)
@@ -128,7 +158,17 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
     def _run_finishing(self, estimator: Estimator, run: Run) -> None:
         if run.paused:
             self.__save_pause(estimator, run)
-        self.__writer(estimator).wait()
+        writer = self.__writer(estimator)
+        writer.wait()
+        if self.__monitors and writer.workers.is_first and not run.paused:
+            lacks_best = self.save_best and not writer.store.exists(writer.store.best_name)
+            lacks_best = lacks_best or bool(self.keep_best and not self.best_checkpoints)
+            if lacks_best and is_ours(self) and self._value_monitor.has_been_measured(run):
+                warn(
+                    f"No best model was saved, as no save had a finite {self._value_monitor.name} "
+                    "of its own. Shorten the handler's period, and let it follow the measuring.",
+                    RuntimeWarning,
+                )
 
     @property
     def _handler_traits(self) -> Traits:
@@ -141,8 +181,8 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         self.__writer(estimator).report()
         if self.current_batch == 0 and self.__writer(estimator).workers.is_first:
             self._save_symbol(estimator)
-        if _is_due(self.__start.batch + self.current_batch, self.batch_period):
-            self._save_checkpoint(estimator)
+        if self.__owes_save or is_due(self.__start.batch + self.current_batch, self.batch_period):
+            self.__save_on_schedule(estimator)
         elif self.__minute_period and self.__time_is_up(estimator):
             # The best must not depend on the clock, unless nothing else would ever find it.
             self.__save(estimator, scored=not (self.epoch_period or self.batch_period))
@@ -150,8 +190,8 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self.__event = EpochEnd
-        if _is_due(self.__start.epoch + self.current_epoch, self.epoch_period):
-            self._save_checkpoint(estimator)
+        if self.__owes_save or is_due(self.__start.epoch + self.current_epoch, self.epoch_period):
+            self.__save_on_schedule(estimator)
         self.current_epoch += 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -167,43 +207,102 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
     def _save_checkpoint(self, estimator: Estimator) -> None:
         self.__save(estimator, scored=True)
 
+    def _values_recorded(
+        self, estimator: Estimator, run: Run, values: Mapping[str, Any], tracker: Tracker | None
+    ) -> None:
+        """The best is saved as it is measured, for the weights move on before the next save."""
+        value = self._value_monitor.value_among(values, tracker) if self.__monitors else None
+        if value is None:
+            return
+        self._value_monitor.mark_as_seen(run)
+        is_validation = tracker is not None and tracker.role == "validation"
+        follows = is_validation and saves_follow_validation(self, run)
+        if not run.position.batch or (follows and not save_is_due(self, run)):
+            return  # as in MXNet, which looks only when it saves
+        verdict = None  # if a save follows, a subclass has its say there
+        if not follows or is_ours(self):
+            verdict = self.__judge(estimator, value) if run.handlers.may_save(run) else ""
+        if not follows:
+            self.__log(estimator, verdict)
+            verdict, workers = "", self.__writer(estimator).workers
+            is_shared = tracker is not None and run.workers.with_role("validation").size > 1
+            self.__owes_save = bool(self.keep_best) and (workers.size == 1 or is_shared)
+        self.__measurement = Measurement(value, weights_mark(estimator, run), verdict)
+
+    def __judge(self, estimator: Estimator, value: float) -> str:
+        """Save the best model if this is it, and return the line for the log."""
+        name, best, best_name = self._value_monitor.name, self.best, f"{self.model_prefix}-best"
+        if not self.save_best:
+            return ""
+        if not self.monitor_op(value, best):
+            return f"{name} did not improve from {best:0.5f}, skipping updating best model"
+        self.__score = retention.score(self._value_monitor, value)
+        self._save_params_and_trainer(estimator, best_name)
+        self.best = value
+        return (
+            f"{name} improved from {best:0.5f} to {value:0.5f}, "
+            f"updating best model at {self.model_dir} with prefix: {best_name}"
+        )
+
     def __save(self, estimator: Estimator, scored: bool) -> None:
-        run = run_of(estimator)
-        if not run.handlers.may_save(run):
+        run, self.__owes_save = run_of(estimator), False
+        if not self.__may_save(estimator):
             return
         epoch = self.__start.epoch + self.current_epoch
         batch = self.__start.batch + self.current_batch
         lag = self.__lag if self.__event is EpochEnd else 0
         name = f"{self.model_prefix}-epoch{epoch}batch{max(batch - lag, 0)}"
-        value = self._value_monitor.fresh_value(run) if self.__monitors and scored else None
+        value, verdict = self.__value_of_weights(estimator) if scored else (None, "")
+        if value is not None and verdict is None:
+            with run.handlers.evaluated_weights():  # first, so that a resume never lacks it
+                verdict = self.__judge(estimator, value)
         self.__score = None if value is None else retention.score(self._value_monitor, value)
-        improved = self.save_best and value is not None and self.monitor_op(value, self.best)
-        if improved:  # first, so that a resume from the numbered one never lacks it
-            with run.handlers.evaluated_weights():
-                self._save_params_and_trainer(estimator, f"{self.model_prefix}-best")
         self._save_params_and_trainer(estimator, name)
-        lines = [
+        self.__log(
+            estimator,
             f"trained total {batch + (self.__event is BatchEnd)} batches, "
-            f"saving model at {self.model_dir} with prefix: {name}"
-        ]
-        if improved and value is not None:
-            lines.append(
-                f"{self._value_monitor.name} improved from {self.best:0.5f} to {value:0.5f}, "
-                f"updating best model at {self.model_dir} with prefix: {self.model_prefix}-best"
-            )
-            self.best = value
-        elif self.save_best and value is not None:
-            lines.append(
-                f"{self._value_monitor.name} did not improve from {self.best:0.5f}, "
-                "skipping updating best model"
-            )
-        for line in lines if self.verbose > 0 else ():
+            f"saving model at {self.model_dir} with prefix: {name}",
+        )
+        self.__log(estimator, verdict)
+
+    def __value_of_weights(self, estimator: Estimator) -> tuple[float | None, str | None]:
+        """The monitor's value for the weights as they are now, and any verdict on it."""
+        run, (measured, self.__measurement) = run_of(estimator), (self.__measurement, None)
+        value = self._value_monitor.fresh_value(run) if self.__monitors else None
+        if value is None and measured and measured.weights == weights_mark(estimator, run):
+            return measured.value, measured.verdict
+        return value, measured.verdict if measured and value is None else None
+
+    def __may_save(self, estimator: Estimator) -> bool:
+        run = run_of(estimator)
+        return all(self.__writer(estimator).workers.gather(run.handlers.may_save(run)))
+
+    def __log(self, estimator: Estimator, line: str | None) -> None:
+        if line and self.verbose > 0:
+            epoch = self.__start.epoch + self.current_epoch
             estimator.logger.info("[Epoch %d] CheckpointHandler: %s", epoch, line)
+
+    def __check_can_save_best(self, estimator: Estimator, run: Run) -> None:
+        option = "save_best" if self.save_best else "keep_best"
+        if not (self.epoch_period or self.batch_period or self.__minute_period):
+            raise ValueError(
+                f"{option} can never save, as the handler has no period. "
+                "Give it an epoch_period, a batch_period or a minute_period."
+            )
+        if self._value_monitor.needs_validation and not can_validate(run):
+            raise ValueError(
+                f"{option} can never save, as nothing measures {self._value_monitor.name}. "
+                "Pass val_data to fit, or monitor a training metric."
+            )
+
+    def __save_on_schedule(self, estimator: Estimator) -> None:
+        with nullcontext() if is_ours(self) else self.__writer(estimator).extras_noted():
+            self._save_checkpoint(estimator)
 
     def _save_symbol(self, estimator: Estimator) -> None:
         path = os.path.join(self.model_dir, f"{self.model_prefix}-symbol.json")
         if (graph := traced_graph(estimator.net)) is not None:
-            with atomic.replacing(path) as staged:
+            with atomic.replacing(path, through_links=False) as staged:
                 staged.write_text(graph.tojson())
         else:
             estimator.logger.info(
@@ -246,7 +345,8 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         epoch, batch = self.trained_epoch, self.trained_batch = found.numbers
         periods = self.epoch_period, self.batch_period
         length = run.source.length() if run.active else None
-        resume(estimator, run, found, position_by_name(found, length, limits, *periods))
+        by_name = position_by_name(found, length, limits, *periods)
+        resume(estimator, run, found, by_name, self.__writer(estimator).script)
         self.__lag = int(self.__lag and run.position.batch == batch + 1)
         left = getattr(limits.left(run.position), unit)
         setattr(estimator, "max_epoch" if limits.epochs else "max_batch", left)  # as MXNet does
@@ -281,7 +381,7 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         if here in (
             writer.saved_at,
             (self.__start.epoch, self.__start.batch),
-        ) or not run.handlers.may_save(run):
+        ) or not self.__may_save(estimator):
             return
         if position.batch_in_epoch:
             name = f"epoch{position.epoch}batch{position.batch - 1}"
@@ -289,7 +389,3 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
             name = f"epoch{position.epoch - 1}batch{max(position.batch - self.__lag, 0)}"
         self._save_params_and_trainer(estimator, f"{self.model_prefix}-{name}")
         run.saves.complete()
-
-
-def _is_due(done: int, period: int | None) -> bool:
-    return period is not None and period > 0 and (done + 1) % period == 0

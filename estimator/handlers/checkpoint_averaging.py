@@ -9,7 +9,7 @@ import numpy as np
 from .._checkpoints.store import PARAMS, Store
 from .._io import params_file
 from .._mxnet.parameters import structural_names
-from .._mxnet.trainers import put_weights
+from .._mxnet.values import put_weights
 from .._run import Hooks, Run, run_of
 from ..events import TrainEnd
 from .checkpoint import CheckpointHandler

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._mxnet import NDArray, mx, trainers
-from .._mxnet.arrays import assign
+from .._checks import check_call
+from .._mxnet import Array, NDArray, mx, trainers
+from .._mxnet.arrays import dense
 from .._mxnet.parameters import arrays_of, matching
+from .._mxnet.values import device_values, put_weights
 from .._run import Run
+from ..constraints import Mask
 from ._after_update import AfterUpdate
 
 if TYPE_CHECKING:
@@ -28,26 +31,30 @@ class ConstraintHandler(AfterUpdate):
     ) -> None:
         if not callable(constraint) or isinstance(constraint, type):
             raise ValueError(f"constraint is {constraint!r}. Pass MaxNorm(3), say, or a function.")
+        check_call("constraint", constraint, "the weights", None)
         self.constraint, self.pattern, self.priority = constraint, pattern, priority
 
     def _run_setup(self, estimator: Estimator, run: Run) -> None:
-        trainers.update_on_devices(estimator.trainer, "ConstraintHandler")
+        trainers.update_within_reach(estimator.trainer, "ConstraintHandler")
         self._parameters = matching(estimator.net, self.pattern)
+        for parameter in self._parameters.values():
+            if isinstance(self.constraint, Mask) and arrays_of(parameter):
+                self.constraint._fitted_to(parameter.shape)
         self._enrol(estimator, run, ConstraintHandler)
 
     def _after_update(self, estimator: Estimator, run: Run) -> None:
         for name, parameter in self._parameters.items():
             masters = trainers.master_copies(estimator.trainer, parameter)
-            for index, array in enumerate(arrays_of(parameter)):
-                exact = masters[index] if masters else array.as_nd_ndarray()
-                result = self.constraint(exact)
-                if getattr(result, "shape", None) != exact.shape:
-                    raise ValueError(
-                        f"The constraint on {name} must return an array of shape {exact.shape}, "
-                        f"but returned {getattr(result, 'shape', result)!r}."
-                    )
-                if not isinstance(result, NDArray):
-                    result = mx.nd.array(result, exact.context, exact.dtype)
-                for target in [array, *masters[index : index + 1]]:
-                    if target.handle is not result.handle:
-                        assign(target, result)
+            exact = [dense(master) for master in masters] or device_values(parameter)
+            if results := [self._constrained(name, array) for array in exact]:
+                put_weights(estimator.trainer, {parameter: results})
+
+    def _constrained(self, name: str, weights: Array) -> Array:
+        result = self.constraint(weights)
+        if getattr(result, "shape", None) != weights.shape:
+            raise ValueError(
+                f"The constraint on {name} must return an array of shape {weights.shape}, "
+                f"but returned {getattr(result, 'shape', result)!r}."
+            )
+        is_array = isinstance(result, NDArray)
+        return result if is_array else mx.nd.array(result, weights.context, weights.dtype)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from .._checks import check_flags, check_number
 from .._mxnet import Metric
+from .._mxnet.arrays import plain
+from .._mxnet.trainers import check_weights_can_be_set
 from .._run import Run, Stop, Traits, run_of
 from .._run.best_weights import BestWeights
+from .._run.tracker import Tracker
 from ..events import EpochEnd, TrainBegin, TrainEnd
 from ._monitoring import Monitoring
 
@@ -39,6 +44,10 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Monitoring):
         restore_best: bool = False,
     ) -> None:
         super().__init__()
+        check_number("min_delta", min_delta)
+        check_number("patience", patience)
+        check_number("baseline", 0 if baseline is None else plain(baseline))
+        check_flags(restore_best=restore_best)
         self._take_monitor(monitor, mode)
         # Negative where lower is better, as in MXNet.
         self.min_delta = -min_delta if self._value_monitor.minimises else min_delta
@@ -48,6 +57,8 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Monitoring):
         self.__reset()
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        if self.__restore_best:
+            check_weights_can_be_set(estimator.trainer, "restore_best")
         minimised = self._value_monitor.minimises
         self._bind_monitor(estimator)
         if self._value_monitor.minimises != minimised:
@@ -58,13 +69,15 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd, Monitoring):
     def _run_started(self, estimator: Estimator, run: Run) -> None:
         self.current_epoch = run.position.epoch
 
-    def _evaluation_end(self, estimator: Estimator, run: Run) -> None:
+    def _values_recorded(
+        self, estimator: Estimator, run: Run, values: Mapping[str, Any], tracker: Tracker | None
+    ) -> None:
         if self.__restore_best:
-            self.__best_weights.offer_latest(estimator, run)
+            self.__best_weights.offer_measured(estimator, values, tracker)
 
     def _run_finishing(self, estimator: Estimator, run: Run) -> None:
         if self.__restore_best and not run.paused:
-            self.__best_weights.restore(estimator)
+            self.__best_weights.restore(estimator, run)
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> bool:
         run = run_of(estimator)

@@ -10,9 +10,11 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from .._checks import accepted_by, check_count
+from .._checks import accepted_by, check_call, check_count
 from .._mxnet.arrays import plain
 from .._run import Ending, Hooks, Run, Stop, Traits, run_of
+from .._run.dispatch import EVENT_ARGUMENTS
+from .._run.tracker import tracker_for
 from ..events import EVENTS, EventHandler
 from ..history import History
 
@@ -35,6 +37,10 @@ class FunctionHandler(EventHandler, Hooks):
         first = next((p for p in parameters if p.kind is not p.VAR_KEYWORD), None)
         self._takes_estimator = first is not None and first.name not in _BATCH_ARGUMENTS
         self._needs_batch = bool(accepted_by(function, dict.fromkeys(_BATCH_ARGUMENTS)))
+        offered, leading = EVENT_ARGUMENTS.get(event, ()), [None] * self._takes_estimator
+        given = " and any of ".join(filter(None, [f"at {event} the estimator", ", ".join(offered)]))
+        keywords = accepted_by(function, dict.fromkeys(offered))
+        check_call(f"The function {name!r}", function, given, *leading, **keywords)
 
     @property
     def _handler_traits(self) -> Traits:
@@ -45,6 +51,16 @@ class FunctionHandler(EventHandler, Hooks):
         earlier = handlers[: handlers.index(self)]
         count = sum(isinstance(x, FunctionHandler) and x.name == self.name for x in earlier)
         self._recorded_as = f"{self.name} ({count + 1})" if count else self.name
+        self._enrol(estimator, run, FunctionHandler)
+
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        trackers = run.tracker, tracker_for(estimator, "validation")
+        taken = {*run.handlers.recorded_names(), *(x for each in trackers for x in each.names())}
+        if self.name in taken:
+            raise ValueError(
+                f"The history has {self.name!r} already, so a function cannot record under that "
+                "name. Pass another, as in on(event, name=...)."
+            )
 
     def _recorded_names(self, estimator: Estimator) -> dict[str, None]:
         return {f"{self._recorded_as}.": None}
@@ -103,7 +119,7 @@ class FunctionHandler(EventHandler, Hooks):
         return False
 
 
-_BATCH_ARGUMENTS = ("batch", "pred", "label", "loss")
+_BATCH_ARGUMENTS = EVENT_ARGUMENTS["batch_end"]
 _CLASSES = {
     event: type(
         FunctionHandler.__name__,
@@ -132,8 +148,12 @@ def on(
         raise ValueError(f"event is {event!r}, but must be one of {', '.join(EVENTS)}.")
     if check_count("every", every) > 1 and event.startswith("train"):
         raise ValueError(f"{event} happens once a run, so `every` must be 1.")
+    if not (name is None or isinstance(name, str)):
+        raise ValueError(f"name is {name!r}, but must be text.")
 
     def decorate(function: Callable[..., Any]) -> FunctionHandler:
+        if not callable(function):
+            raise ValueError(f"on({event!r}) decorates a function, but was given {function!r}.")
         own_name = getattr(function, "__name__", type(function).__name__).strip("<>")
         return _handler(function, event, every, name or own_name, priority)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._checks import check_count, check_positive, warn
+from .._checks import check_count, check_flags, check_positive, warn
 from .._mxnet import Trainer, trainers
 from .._mxnet.arrays import arrays_in
 from .._run import Hooks, Run, Traits, run_of
@@ -55,8 +55,10 @@ class GradientUpdateHandler(BatchEnd, Hooks):
         self.priority = priority
         self.__accumulate = check_count("accumulate", accumulate)
         clipping = Clipping(clip_value, clip_norm, clip_global_norm)
-        for name, limit in clipping.given().items():
-            check_positive(name, limit)
+        for name, limit in zip(clipping._fields, clipping):
+            if limit is not None:
+                check_positive(name, limit)
+        check_flags(skip_nonfinite=skip_nonfinite, ignore_stale_grad=ignore_stale_grad)
         self.__update = Update(clipping, skip_nonfinite, ignore_stale_grad)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .._checks import check_path
 from .._run import Hooks, Run, run_of
 from ..events import EpochEnd, TrainBegin, TrainEnd, TrainError
 
@@ -26,6 +27,8 @@ class HistoryHandler(TrainBegin, EpochEnd, TrainEnd, TrainError, Hooks):
     ) -> None:
         if not (plot or csv or json):
             raise ValueError("Give at least one file to write: plot=, csv= or json=.")
+        for name, path in {"plot": plot, "csv": csv, "json": json}.items():
+            check_path(name, path or "")
         self.plot, self.csv, self.json, self.priority = plot, csv, json, priority
         self._has_started = False
 

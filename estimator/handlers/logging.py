@@ -12,6 +12,7 @@ from .._checks import check_metrics
 from .._mxnet import Metric
 from .._mxnet.arrays import plain
 from .._run import Hooks, Run, Traits, run_of
+from .._run.readings import named_values
 from .._step.fields import samples_in
 from ..events import BatchBegin, BatchEnd, EpochBegin, EpochEnd, TrainBegin, TrainEnd
 
@@ -125,8 +126,8 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
         self.log_interval_time = 0.0
 
     def __values(self) -> str:
-        pairs = (pair for metric in self.metrics for pair in metric.get_name_value())
-        values = ((name, plain(value)) for name, value in pairs)
+        pairs = (pair for metric in self.metrics for pair in named_values(metric))
+        values = ((name, plain(x)) for name, x in pairs if getattr(x, "size", 1) == 1)
         return ", ".join(f"{name}: {x:.4f}" for name, x in values if isinstance(x, numbers.Real))
 
     def __log(self, estimator: Estimator, head: str, values: str | None = None) -> None:

@@ -100,6 +100,8 @@ class ProgressHandler(TrainBegin, BatchEnd, Hooks):
         self, interval: float | None = None, file: Any = None, priority: float = 1000
     ) -> None:
         self.interval = interval if interval is None else check_number("interval", interval)
+        if file is not None and not hasattr(file, "write"):
+            raise ValueError(f"file is {file!r}, but must be open for writing, as sys.stdout is.")
         self.file, self.priority = file, priority
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:

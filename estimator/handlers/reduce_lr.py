@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from .._checks import check_count, check_no_scheduler, check_number
+from .._checks import check_count, check_flags, check_no_scheduler, check_number
 from .._mxnet import Metric
-from .._run import Hooks, Monitor, Run, run_of
+from .._mxnet.trainers import update_on_this_machine
+from .._run import Hooks, Monitor, Run, Traits, run_of
 from .._run.best_weights import BestWeights
+from .._run.tracker import Tracker
 from ..events import EpochEnd, TrainBegin
 from .logging import format_rate
 
@@ -23,6 +26,7 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd, Hooks):
     takes the weights back to the best so far.
     """
 
+    _handler_traits = Traits(tunes_optimizer=True)
     best: float
     _best_weights: BestWeights
 
@@ -41,6 +45,7 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd, Hooks):
     ) -> None:
         if not 0 < check_number("factor", factor) < 1:
             raise ValueError(f"factor is {factor!r}, but must lie between 0 and 1.")
+        check_flags(stop_at_floor=stop_at_floor, restore_best=restore_best)
         if stop_at_floor and not min_lr:
             raise ValueError("stop_at_floor needs a floor. Set min_lr above 0.")
         self._monitor = Monitor(monitor, mode)
@@ -52,13 +57,16 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd, Hooks):
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         check_no_scheduler(estimator.trainer, self)
+        update_on_this_machine(estimator.trainer, "ReduceLROnPlateauHandler")
         self._monitor.bind(estimator, run := run_of(estimator))
         self._reset()
         self._enrol(estimator, run, ReduceLROnPlateauHandler)
 
-    def _evaluation_end(self, estimator: Estimator, run: Run) -> None:
+    def _values_recorded(
+        self, estimator: Estimator, run: Run, values: Mapping[str, Any], tracker: Tracker | None
+    ) -> None:
         if self.restore_best:
-            self._best_weights.offer_latest(estimator, run)
+            self._best_weights.offer_measured(estimator, values, tracker)
 
     def _run_finishing(self, estimator: Estimator, run: Run) -> None:
         self._monitor.warn_if_never_measured(run)
@@ -75,7 +83,7 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd, Hooks):
         self.wait += 1
         if self.wait >= self.patience:
             self.wait = 0
-            self._best_weights.restore(estimator)
+            self._best_weights.restore(estimator, run)
             self._reduce(estimator)
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._checks import check_no_scheduler, check_number
+from .._checks import check_call, check_no_scheduler, check_number
 from .._mxnet import Trainer, mx
 from .._mxnet.trainers import updaters, updates_on_servers
 from .._run import Hooks, Traits, run_of
@@ -23,7 +23,7 @@ class ScheduleHandler(TrainBegin, EpochBegin, BatchBegin, Hooks):
     `by="batch"` before each batch, with the number of those done so far.
     """
 
-    _handler_traits = Traits(runs_when_idle=True)
+    _handler_traits = Traits(runs_when_idle=True, tunes_optimizer=True)
 
     def __init__(
         self,
@@ -37,6 +37,7 @@ class ScheduleHandler(TrainBegin, EpochBegin, BatchBegin, Hooks):
             raise ValueError(f"by is {by!r}, but must be 'epoch' or 'batch'.")
         if not callable(schedule):
             raise ValueError(f"schedule is {schedule!r}. Pass a function, or an mx.lr_scheduler.")
+        check_call("schedule", schedule, f"the {by}'s number", 0)
         self.attribute, self.schedule, self.by, self.priority = attribute, schedule, by, priority
         self._name = "lr" if attribute == "learning_rate" else attribute
 
@@ -44,7 +45,7 @@ class ScheduleHandler(TrainBegin, EpochBegin, BatchBegin, Hooks):
         optimizer = estimator.trainer.optimizer
         if self._name == "lr":
             check_no_scheduler(estimator.trainer, self)
-        elif self._name not in vars(optimizer):
+        elif not isinstance(self._name, str) or self._name not in vars(optimizer):
             names = [name for name, x in vars(optimizer).items() if isinstance(x, float)]
             raise ValueError(
                 f"{type(optimizer).__name__} has no attribute {self.attribute!r}. "

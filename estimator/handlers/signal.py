@@ -25,7 +25,9 @@ class SignalHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
     """
 
     def __init__(self, signals: Iterable[int | str] = ("SIGTERM", "SIGINT")) -> None:
-        given = [signals] if isinstance(signals, (int, str)) else signals
+        given = (
+            signals if isinstance(signals, Iterable) and not isinstance(signals, str) else [signals]
+        )
         self.signals = [_name_of(each) for each in given]
         self._previous: dict[signal.Signals, Any] = {}
 

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._checks import check_period
+from .._checks import check_flags, check_period
 from .._mxnet import trainers
 from .._mxnet.parameters import arrays_of, matching
+from .._mxnet.values import device_values
 from .._run import Hooks, Run, run_of
 from .._step.fields import batch_step_size
 from ..events import BatchEnd, EpochEnd
@@ -43,6 +44,7 @@ class StatisticsHandler(BatchEnd, EpochEnd, Hooks):
         batch_period: int | None = None,
         priority: float = -2500,
     ) -> None:
+        check_flags(weights=weights, gradients=gradients)
         self.pattern, self.weights, self.gradients = pattern, weights, gradients
         self.batch_period, self.priority = check_period("batch_period", batch_period), priority
 
@@ -70,12 +72,14 @@ class StatisticsHandler(BatchEnd, EpochEnd, Hooks):
             self._record_weights(estimator)
 
     def _record_weights(self, estimator: Estimator) -> None:
-        ready = {name: arrays_of(p)[0] for name, p in self._parameters.items() if arrays_of(p)}
-        self._record(estimator, "weights", ready if self.weights else {})
+        chosen = self._parameters.items() if self.weights else ()
+        ready = {name: device_values(p)[0] for name, p in chosen if arrays_of(p)}
+        self._record(estimator, "weights", ready)
 
     @staticmethod
     def _record(estimator: Estimator, group: str, arrays: dict[str, Any]) -> None:
         for name, array in arrays.items():
             values = array.asnumpy().astype(np.float64).ravel()
-            measured = {f"{group}.{name}.{key}": of(values) for key, of in _STATISTICS.items()}
+            with np.errstate(all="ignore"):  # the statistics of weights that have diverged say so
+                measured = {f"{group}.{name}.{key}": of(values) for key, of in _STATISTICS.items()}
             run_of(estimator).record(measured)

@@ -6,6 +6,7 @@ import numbers
 import os
 from typing import TYPE_CHECKING, Any
 
+from .._checks import check_path
 from .._extras import require
 from .._run import Hooks, Run, run_of
 from ..events import BatchEnd, EpochEnd, TrainBegin
@@ -23,7 +24,7 @@ class TensorBoardHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
 
     def __init__(self, log_dir: str | os.PathLike[str], priority: float = 1000) -> None:
         require("tensorboardX", "TensorBoardHandler")
-        self.log_dir, self.priority = log_dir, priority
+        self.log_dir, self.priority = check_path("log_dir", log_dir), priority
         self._writer: Any = None
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._mxnet import Array, Metric
+from .._checks import check_flags
+from .._mxnet import Array, Metric, mx
 from .._mxnet.arrays import arrays_in
-from .._mxnet.parameters import arrays_of, distinct_arrays
+from .._mxnet.parameters import arrays_of
+from .._mxnet.values import distinct_values
 from .._run import Hooks, Run, run_of
+from .._run.readings import has_diverged, read
 from .._step.gradients import finite_flag
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
@@ -27,13 +28,15 @@ _LAG = 3
 class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
     """Stop within a few batches of a loss that is NaN or infinite, and save no such checkpoint.
 
-    `parameters` also checks the weights after each batch. `metrics` also checks the metrics every
-    few batches, which waits for them.
+    The weights are checked at each epoch's end or, with `parameters`, after each batch. `metrics`
+    also checks the metrics every few batches, which waits for them. One that is undefined so far,
+    as AUC is on one class, does not stop the run.
     """
 
     def __init__(
         self, parameters: bool = False, metrics: bool = False, priority: float = -900
     ) -> None:
+        check_flags(parameters=parameters, metrics=metrics)
         self.parameters, self.metrics, self.priority = parameters, metrics, priority
         self._pending: deque[tuple[int, list[Any], Any]] = deque()
         self._diverged = False
@@ -52,15 +55,18 @@ class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
             self._check_metrics(estimator, estimator.train_metrics)
 
     def epoch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        self._check_batches(estimator, keep=0)
+        self._check_everything(estimator)
         if self.metrics:
             self._check_metrics(estimator, [*estimator.train_metrics, *estimator.val_metrics])
 
     def _allows_save(self, estimator: Estimator, run: Run) -> bool:
-        """A finite loss can still have left weights that are not, so a save checks those too."""
-        self._pending.append((run.position.batch, [], _parameter_flag(estimator)))
-        self._check_batches(estimator, keep=0)
+        self._check_everything(estimator)
         return not self._diverged
+
+    def _check_everything(self, estimator: Estimator) -> None:
+        """A finite loss can still have left weights that are not."""
+        self._pending.append((run_of(estimator).position.batch, [], _parameter_flag(estimator)))
+        self._check_batches(estimator, keep=0)
 
     def _check_batches(self, estimator: Estimator, keep: int) -> None:
         while len(self._pending) > keep:
@@ -72,8 +78,8 @@ class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
 
     def _check_metrics(self, estimator: Estimator, metrics: list[Metric]) -> None:
         for metric in metrics:
-            for name, value in metric.get_name_value() if metric.num_inst else ():
-                if isinstance(value, numbers.Real) and not math.isfinite(value):
+            for name, value in read(metric) if metric.num_inst else ():
+                if has_diverged(metric, value):
                     self._stop(estimator, f"{name} was NaN or infinite")
 
     def _stop(self, estimator: Estimator, reason: str) -> None:
@@ -88,5 +94,7 @@ def _on_host(array: Array) -> Any:
 
 
 def _parameter_flag(estimator: Estimator) -> Any:
-    parameters = [p for p in estimator.net.collect_params().values() if arrays_of(p)]
-    return finite_flag([x for p in parameters for x in distinct_arrays(p)]) if parameters else None
+    # A constant may hold infinities on purpose, as an attention mask does.
+    chosen = estimator.net.collect_params().values()
+    parameters = [p for p in chosen if arrays_of(p) and not isinstance(p, mx.gluon.Constant)]
+    return finite_flag([x for p in parameters for x in distinct_values(p)]) if parameters else None

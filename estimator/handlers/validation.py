@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from .._checks import accepted_by, check_period
+from .._checks import accepted_by, check_call, check_flags, check_period
 from .._distributed.workers import IDLE
 from .._mxnet import Data, Handler, Metric
 from .._run import Hooks, Run, Traits, Validation, check_handlers, run_of
@@ -18,6 +18,8 @@ from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
+
+_VALIDATING = ("batch_end", "epoch_end")  # a subclass that has its own may call eval_fn otherwise
 
 
 class ValidationHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
@@ -53,6 +55,7 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
             )
         if not (isinstance(name, str) and name.strip()) or name == ROLES[0]:
             raise ValueError(f"name is {name!r}, but must be a word other than {ROLES[0]!r}.")
+        check_flags(at_start=at_start)
         self.val_data = val_data
         self.eval_fn = eval_fn
         self.epoch_period = check_period("epoch_period", epoch_period)
@@ -84,6 +87,9 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
             check_data(self.val_data, "val_data")
             check_handlers(self.event_handlers)
             run.history._declare(f"{self.__name} loss")
+        elif all(getattr(type(self), x) is getattr(ValidationHandler, x) for x in _VALIDATING):
+            given = {"val_data": None, **accepted_by(evaluate, self.__options(estimator))}
+            check_call("eval_fn", evaluate, f"{', '.join(given)}, by name", **given)
         self.current_batch = 0
         self.current_epoch = 0
         self._enrol(estimator, run, ValidationHandler)
@@ -109,9 +115,12 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
     def _recorded_names(self, estimator: Estimator) -> dict[str, Metric]:
         return {} if self.__is_main else tracker_for(estimator, self.__name).names()
 
+    def __options(self, estimator: Estimator) -> dict[str, Any]:
+        axis = getattr(estimator, "batch_axis", 0)
+        return {"batch_axis": axis, "event_handlers": self.event_handlers}
+
     def __validate(self, estimator: Estimator) -> None:
         run, evaluate = run_of(estimator), self.eval_fn or estimator.evaluate
-        offered = {"batch_axis": estimator.batch_axis, "event_handlers": self.event_handlers}
         validation = Validation(self.__name, run.workers.with_role("validation"))
         with ExitStack() as stack:
             stack.callback(setattr, run, "validation", run.validation)
@@ -119,8 +128,8 @@ class ValidationHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
             if not self.__is_main:  # so that `val_metrics` keep the main set's values
                 stack.enter_context(counts_set_aside(estimator.val_metrics, self.__name))
             stack.enter_context(run.handlers.evaluated_weights())
-            evaluate(val_data=self.val_data, **accepted_by(evaluate, offered))
+            evaluate(val_data=self.val_data, **accepted_by(evaluate, self.__options(estimator)))
             if run.active and not validation.is_recorded:  # it updated the metrics itself
                 tracker = tracker_for(estimator, self.__name)
                 merge_metrics(validation.workers, tracker.metrics)
-                run.record(tracker.values())
+                run.record_metrics(tracker)

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from .. import weights
+from .._checks import check_flags
 from .._run import Hooks, Run
 from ..events import TrainBegin
 
@@ -24,6 +25,8 @@ class WarmStartHandler(TrainBegin, Hooks):
     ) -> None:
         if not (isinstance(source, (str, os.PathLike)) or hasattr(source, "collect_params")):
             raise ValueError(f"source is {source!r}, but must be a gluon.Block or a file's path.")
+        check_flags(skip=skip)
+        weights._check_options(match, layout)
         self.source, self.skip, self.match, self.layout = source, skip, match, layout
         self.report: weights.Report | None = None
 

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._checks import check_number, warn
-from .._mxnet.parameters import arrays_of, distinct_arrays, distinct_parameters, write_weights
-from .._mxnet.trainers import put_weights
+from .._checks import check_flags, check_number, warn
+from .._mxnet.parameters import arrays_of, distinct_parameters
+from .._mxnet.trainers import check_weights_can_be_set
+from .._mxnet.values import device_values, distinct_values, put_weights, show_weights
 from .._run import Run
 from ._after_update import AfterUpdate
 
@@ -23,7 +24,8 @@ class WeightAveragingHandler(AfterUpdate):
 
     Give one of these. Update t then enters the average with the weight shown.
 
-    - `decay`: exponential; 1 - decay.
+    - `decay`: exponential; 1 - decay. The first update starts the average, and so outweighs the
+      others for long. With `debias` it does not: (1 - decay) / (1 - decay ** t).
     - `eta`: polynomial; (eta + 1) / (eta + t). 0 is the plain mean.
     - `last_fraction`: the plain mean over that last part of the run.
     """
@@ -35,6 +37,7 @@ class WeightAveragingHandler(AfterUpdate):
         eta: float | None = None,
         last_fraction: float | None = None,
         priority: float = -1800,
+        debias: bool = False,
     ) -> None:
         if [decay, eta, last_fraction].count(None) != 2:
             raise ValueError("Give exactly one of decay, eta and last_fraction.")
@@ -45,14 +48,23 @@ class WeightAveragingHandler(AfterUpdate):
         if last_fraction is not None and not 0 < check_number("last_fraction", last_fraction) <= 1:
             raise ValueError(f"last_fraction is {last_fraction!r}, but must be above 0, up to 1.")
         self.decay, self.eta, self.last_fraction = decay, eta, last_fraction
-        self.priority = priority
+        check_flags(debias=debias)
+        if debias and decay is None:
+            raise ValueError("debias corrects an exponential average. Give decay with it.")
+        self.debias, self.priority = debias, priority
         self._count = 0
         self._averages: dict[str, list[Any]] = {}
 
     def _run_setup(self, estimator: Estimator, run: Run) -> None:
         self._count, self._averages, self._has_warned = 0, {}, False
+        check_weights_can_be_set(estimator.trainer, "WeightAveragingHandler")
         self._parameters = distinct_parameters(estimator.net)
         self._enrol(estimator, run, WeightAveragingHandler)
+
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        super()._run_started(estimator, run)
+        most = run.handlers.limits(run).last_batch(run.position, run.source.length())
+        self._warn_if_biased(most or 0)
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self._count, "averages": self._averages}
@@ -60,24 +72,41 @@ class WeightAveragingHandler(AfterUpdate):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count, self._averages = state["count"], {}
         for name, saved in state["averages"].items():
-            arrays = enumerate(distinct_arrays(self._parameters[name]))
-            self._averages[name] = [saved[i % len(saved)].copyto(x.context) for i, x in arrays]
+            pairs = zip(saved, device_values(self._parameters[name]))
+            self._averages[name] = [average.copyto(value.context) for average, value in pairs]
 
     def _after_update(self, estimator: Estimator, run: Run) -> None:
         if self.last_fraction and not self._has_reached(run, 1 - self.last_fraction):
             return
         self._count += 1
-        eta = self.eta or 0
-        weight = (eta + 1) / (eta + self._count) if self.decay is None else 1 - self.decay
+        weight = self._weight_of(self._count)
         for name, parameter in self._parameters.items():
             if not arrays_of(parameter) or np.dtype(parameter.dtype).kind != "f":
                 continue
             wide = np.promote_types(parameter.dtype, np.float32)
+            values = distinct_values(parameter)
             if name not in self._averages:
-                self._averages[name] = [array.astype(wide) for array in distinct_arrays(parameter)]
+                self._averages[name] = [array.astype(wide) for array in values]
                 continue
-            for average, array in zip(self._averages[name], arrays_of(parameter)):
-                average += (array.as_nd_ndarray().astype(wide, copy=False) - average) * weight
+            averages = self._averages[name]
+            averages += [averages[0].copyto(x.context) for x in values[len(averages) :]]
+            del averages[len(values) :]
+            for average, array in zip(averages, values):
+                average += (array.astype(wide, copy=False) - average) * weight
+
+    def _weight_of(self, update: int) -> float:
+        if self.decay is None:
+            return ((self.eta or 0) + 1) / ((self.eta or 0) + update)
+        return (1 - self.decay) / (1 - self.decay**update if self.debias else 1)
+
+    def _warn_if_biased(self, updates: int) -> None:
+        share = (self.decay or 0) ** (updates - 1) if updates > 1 else 0
+        if share > 0.1 and not (self.debias or self._has_warned):
+            self._has_warned = True
+            warn(
+                f"With decay={self.decay}, the first of {updates} updates makes up {share:.0%} "
+                "of the averaged weights. Pass debias=True, or lower decay."
+            )
 
     def _has_reached(self, run: Run, fraction: float) -> bool:
         limits, length = run.handlers.limits(run), run.source.epoch_length
@@ -94,17 +123,18 @@ class WeightAveragingHandler(AfterUpdate):
     @contextmanager
     def _evaluated_weights(self) -> Iterator[None]:
         parameters = {self._parameters[name]: each for name, each in self._averages.items()}
-        trained = {p: [array.copy() for array in distinct_arrays(p)] for p in parameters}
+        trained = {p: [array.copy() for array in distinct_values(p)] for p in parameters}
         try:
             for parameter, averages in parameters.items():
-                write_weights(parameter, averages)
+                show_weights(parameter, averages)
             yield
         finally:
             for parameter, values in trained.items():
-                write_weights(parameter, values)
+                show_weights(parameter, values)
 
     def _run_finishing(self, estimator: Estimator, run: Run) -> None:
         if not run.paused:
+            self._warn_if_biased(self._count)
             if self.last_fraction and not self._count:
                 estimator.logger.warning("WeightAveragingHandler: the run ended before its turn")
             averages = {self._parameters[name]: each for name, each in self._averages.items()}

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._io import atomic, codec
-from .._mxnet.arrays import plain
-from . import _csv, _plot
+from . import _csv, _plot, _table
 
 _FORMAT = 1
 
@@ -39,11 +38,15 @@ class History(Mapping[str, Series]):
     batches trained by then. `stop_reason` says why the run ended.
     """
 
+    _aliases: Mapping[str, list[str]] = {}
+
     def __init__(self) -> None:
         self._series: dict[str, Series] = {}
         self.stop_reason: str | None = None
 
     def __getitem__(self, name: str) -> Series:
+        if name not in self._series and len(self._aliases.get(name, ())) == 1:
+            name = self._aliases[name][0]
         if name not in self._series:
             raise KeyError(no_such_name(name, self))
         return self._series[name]
@@ -79,7 +82,7 @@ class History(Mapping[str, Series]):
     def to_json(self, path: str | os.PathLike[str]) -> None:
         content = {"format": _FORMAT, "stop_reason": self.stop_reason, "series": self._as_dict()}
         with atomic.replacing(path) as staged:
-            staged.write_text(json.dumps(codec.Encoder().encode(content)) + "\n")
+            staged.write_text(json.dumps(codec.Encoder(packs_lists=False).encode(content)) + "\n")
 
     @classmethod
     def from_csv(cls, path: str | os.PathLike[str]) -> History:
@@ -106,17 +109,28 @@ class History(Mapping[str, Series]):
     def _declare(self, name: str) -> Series:
         return self._series.setdefault(name, Series())
 
+    def _add_aliases(self, aliases: Mapping[str, str]) -> None:
+        """The name that a metric's own `get` gives finds its series, if only one role has it."""
+        for alias, name in aliases.items():
+            self._aliases = {**self._aliases, alias: [*{*self._aliases.get(alias, ()), name}]}
+
     def _record(self, name: str, value: Any, epoch: int, batch: int) -> None:
         series = self._declare(name)
-        series.append(plain(value))
+        series.append(_table.as_recorded(value))
         series.epochs.append(epoch)
         series.batches.append(batch)
 
-    def _as_dict(self) -> dict[str, dict[str, list[Any]]]:
+    def _as_dict(self, packed: bool = False) -> dict[str, dict[str, list[Any]]]:
         return {
-            name: {"values": list(each), "epochs": each.epochs[:], "batches": each.batches[:]}
+            name: {
+                "values": list(map(_table.packed, each) if packed else each),
+                "epochs": each.epochs[:],
+                "batches": each.batches[:],
+            }
             for name, each in self.items()
         }
 
     def _load(self, series: Mapping[str, Mapping[str, list[Any]]]) -> None:
-        self._series.update({name: Series(**fields) for name, fields in series.items()})
+        for name, fields in series.items():
+            values = map(_table.unpacked, fields["values"])
+            self._series[name] = Series(**{**fields, "values": values})

@@ -8,7 +8,7 @@ import json
 import numbers
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,9 @@ Columns = dict[str, dict[str, list[Any]]]
 
 # Spreadsheets read these as text: anything else could be a formula, a number, a date or a truth.
 _PLAIN_TEXT = re.compile(r"(?!(true|false)$|[a-z]{3,9}\W?\d+$)[^\W\d]", re.IGNORECASE)
+_WITH_MARK = re.compile(r"[-+]?\d*([.,])\d+(?:[eE][-+]?\d+)?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # or so it may be
+_WORDS = {"true": True, "false": False, "null": None}
 
 
 def _as_text(text: str) -> str:
@@ -26,6 +29,8 @@ def _as_text(text: str) -> str:
 def _cell(value: Any) -> str:
     if isinstance(value, str):
         return f"'{value}"
+    if isinstance(value, bool):  # a spreadsheet would translate the word
+        return str(int(value))
     return repr(value) if isinstance(value, numbers.Real) else json.dumps(value)
 
 
@@ -45,19 +50,35 @@ def write(columns: Mapping[str, Mapping[str, list[Any]]], path: Path) -> None:
             writer.writerow([epoch, batch, *(cells.get(name, "") for name in columns)])
 
 
-def _value(cell: str, delimiter: str) -> Any:
+class _Ambiguous(ValueError):
+    pass
+
+
+def _decimal_marks(cells: Iterable[str], delimiter: str) -> set[str]:
+    """Those of the numbers that can be read in only one way, or else the delimiter's usual one."""
+    numbers = (_WITH_MARK.fullmatch(cell) for cell in cells if not _GROUPED.fullmatch(cell))
+    return {match[1] for match in numbers if match} or {"," if delimiter == ";" else "."}
+
+
+def _value(cell: str, marks: set[str]) -> Any:
     if cell.startswith("'"):
         return cell[1:]
-    if cell.startswith("["):
+    if cell.startswith(("[", "{")):
         return json.loads(cell)
-    # Where semicolons part the cells, the comma is the decimal mark.
-    return float(cell.replace(",", ".") if delimiter == ";" else cell)
+    if cell.lower() in _WORDS:
+        return _WORDS[cell.lower()]
+    if (grouped := _GROUPED.fullmatch(cell)) and marks != {grouped[1]}:
+        raise _Ambiguous(
+            f"{cell} could be a fraction or {cell.replace(grouped[1], '')}, as this file has "
+            "another decimal mark. Save it without separators of thousands."
+        )
+    return float(cell.replace(",", "."))
 
 
-def _whole(cell: str, delimiter: str) -> int:
-    if not re.fullmatch(r"\d+([.,]0{1,2})?", cell):  # 1.000 could be one or a thousand
+def _whole(cell: str) -> int:
+    if not (match := re.fullmatch(r"(\d+)([.,]0{1,2})?", cell)):  # 1.000 could be a thousand
         raise ValueError(cell)
-    return int(_value(cell, delimiter))
+    return int(match[1])
 
 
 def _rows(text: str, path: Path) -> tuple[str, list[str], list[tuple[int, list[str]]]]:
@@ -75,7 +96,8 @@ def _rows(text: str, path: Path) -> tuple[str, list[str], list[tuple[int, list[s
 
 def _is_note(cells: list[str]) -> bool:
     """Whether this is a column of remarks that someone has added."""
-    return any(cells) and not any(re.search(r"\d|^'|^[-+]?(nan|inf)$", cell) for cell in cells)
+    is_value = re.compile(r"\d|^['[{]|^([-+]?(nan|inf|infinity)|true|false|null)$", re.IGNORECASE)
+    return any(cells) and not any(map(is_value.search, cells))
 
 
 def read(path: Path) -> Columns:
@@ -93,15 +115,18 @@ def read(path: Path) -> Columns:
     }
     if len(columns) < len(names) - len(notes):
         raise ValueError(f"{path} has two columns of one name. Rename one of them.")
+    marks = _decimal_marks((cell for _, row in rows for cell in row), delimiter)
     for line, row in rows:
         try:
-            epoch, batch = (_whole(row[index], delimiter) for index in when)
+            epoch, batch = (_whole(row[index]) for index in when)
             for index, cell in enumerate(row):
                 if cell and index not in (*when, *notes):
                     column = columns[names[index]]
-                    column["values"].append(_value(cell, delimiter))
+                    column["values"].append(_value(cell, marks))
                     column["epochs"].append(epoch)
                     column["batches"].append(batch)
+        except _Ambiguous as error:
+            raise ValueError(f"{path}, line {line}: {error}") from None
         except (ValueError, LookupError):
             raise ValueError(
                 f"{path}, line {line}: {delimiter.join(row)!r} must have a whole epoch and batch, "

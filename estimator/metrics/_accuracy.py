@@ -6,8 +6,8 @@ from math import prod
 
 from .._metrics import Kernel, Rule
 from .._mxnet import mx_metric
-from ._base import Compiled, Names, Setting
-from ._plan import Plan, Shape, along_axis, elementwise, mismatch, same_layout, scores
+from ._base import GIVEN_LOGITS, Compiled, Names, Setting
+from ._plan import Plan, Shape, along_axis, elementwise, mismatch, same_layout, scores, thresholded
 
 _FRACTIONS = (
     "was given fractional predictions shaped like the labels, and truncates them to class "
@@ -90,11 +90,16 @@ class TopKAccuracy(Compiled, mx_metric.TopKAccuracy):
 
 
 class BinaryAccuracy(Compiled):
-    """How often `score > threshold` agrees with a label of 0 or 1. For logits, use threshold 0."""
+    """How often `score > threshold` agrees with a label of 0 or 1.
+
+    With `from_logits`, the sigmoid of each score is held against the threshold.
+    """
 
     higher_is_better = True
     threshold = Setting(0.5)
+    from_logits = Setting(False)
     _soft_labels = Setting(False)
+    _notice = GIVEN_LOGITS
     _valid_labels = "Labels must be 0 or 1."
 
     def __init__(
@@ -103,17 +108,14 @@ class BinaryAccuracy(Compiled):
         output_names: Names = None,
         label_names: Names = None,
         threshold: float = 0.5,
+        *,
+        from_logits: bool = False,
     ) -> None:
         super().__init__(name, output_names, label_names, has_global_stats=True)
-        self._configure(threshold=threshold)
+        self._configure(threshold=threshold, from_logits=from_logits)
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         if prod(label) != prod(pred):
             raise mismatch(label, pred, "Give one score for each label, or use Accuracy.")
-        return Plan(
-            Kernel.MATCH,
-            prod(pred),
-            pred_rule=Rule.THRESHOLD,
-            threshold=self.threshold,
-            limit=0 if self._soft_labels else 2,
-        )
+        plan = thresholded(Kernel.MATCH, prod(pred), self.threshold, self.from_logits)
+        return plan._replace(limit=0) if self._soft_labels else plan

@@ -11,6 +11,8 @@ from ._base import Names, Setting
 from ._plan import Plan, Shape, check_single_label, mismatch, one_per_label, scores
 from ._pooled import Pooled
 
+_LARGE_ERROR = 0.01
+
 
 class AUC(Pooled):
     """The chance that a positive sample outscores a negative one, from a histogram of scores.
@@ -45,8 +47,11 @@ class AUC(Pooled):
     @property
     def error_bound(self) -> float:
         """The exact area lies within this of the value that `get` returns."""
-        negatives, positives = self._sums.reshape(-1, 2).T
-        return self._share_of_pairs(positives @ negatives / 2, self._sums)
+        return self._error_bound(self._sums)
+
+    def _error_bound(self, sums: np.ndarray) -> float:
+        negatives, positives = sums.reshape(-1, 2).T
+        return self._share_of_pairs(positives @ negatives / 2, sums)
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         if one_per_label(label, pred):
@@ -59,6 +64,11 @@ class AUC(Pooled):
         return plan._replace(limit=self.bins, logits=self.from_logits)
 
     def _value(self, sums: np.ndarray) -> float:
+        if (bound := self._error_bound(sums)) > _LARGE_ERROR:
+            self._warn_once(
+                f"may be off by {bound:.2g}, as so many scores share a bin and count as ties. "
+                "Give it more bins; or, if its logits lie beyond -16 to 16, scale them down."
+            )
         negatives, positives = sums.reshape(-1, 2).T
         return self._share_of_pairs(positives @ (np.cumsum(negatives) - negatives / 2), sums)
 

@@ -7,6 +7,7 @@ class when one of them is read, so MXNet's `get` and any subclass see what they 
 from __future__ import annotations
 
 import ctypes
+import operator
 from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
 from typing import Any, ClassVar, TypeVar, Union
@@ -18,13 +19,18 @@ from .._metrics import Accumulator, Fault, bind, force_copies, set_array_type
 from .._mxnet import IS_MXNET_2, LIBRARY, Array, Metric, NDArray, mx, mx_metric
 from ._arrays import as_array, by_device
 from ._device import DeviceSums, Partial, copied_to
-from ._plan import Plan, Shape, mismatch
+from ._plan import ROUNDING, Plan, Shape, mismatch
 from ._route import route_for
+from ._tables import padded_sum
 
 _Metric = TypeVar("_Metric", bound="Compiled")
 
 Names = Union[Sequence[Union[int, str]], int, str, None]  # of the outputs or labels that are read
 COUNTS = ("num_inst", "sum_metric", "global_num_inst", "global_sum_metric")
+GIVEN_LOGITS = (
+    "was given a score outside 0 to 1, but its threshold is a probability. "
+    "For logits, pass from_logits=True."
+)
 # The public metrics by name. A class enters by declaring `higher_is_better`.
 REGISTRY: dict[str, type[Compiled]] = {}
 
@@ -88,18 +94,22 @@ def _blank(name: str) -> Compiled:
     return object.__new__(REGISTRY[name])
 
 
-def padded_sum(first: Any, second: Any) -> Any:
-    """Add numbers, or arrays that have grown to different sizes."""
-    if np.ndim(first) == 0:
-        return first + second
-    total = np.zeros(np.maximum(first.shape, second.shape), np.result_type(first, second))
-    for part in (first, second):
-        total[tuple(slice(size) for size in part.shape)] += part
-    return total
-
-
 def added(partials: Sequence[np.ndarray]) -> np.ndarray:
     return reduce(padded_sum, partials)
+
+
+def in_order(partials: Sequence[np.ndarray], width: int) -> np.ndarray:
+    """A row for each update and device, in that order. Those that got nothing are zeros."""
+    rows = np.zeros((max(map(len, partials)) // width, len(partials), width))
+    for index, sums in enumerate(partials):
+        rows[: len(sums) // width, index] = sums.reshape(-1, width)
+    return rows.reshape(-1, width)
+
+
+def saved_state(metric: Metric) -> Any:
+    """Its `state_dict`, with arrays in place of our own metrics' lists, which can be huge."""
+    is_ours = getattr(metric.state_dict, "__func__", None) is Compiled.state_dict
+    return metric._counts() if is_ours else metric.state_dict()
 
 
 def one_of(name: str, value: Any, choices: Sequence[Any]) -> Any:
@@ -146,7 +156,7 @@ class Compiled(mx_metric.EvalMetric):
 
     def state_dict(self) -> dict[str, Any]:
         """The counts so far, as numbers and lists that JSON can hold."""
-        return {name: np.asarray(self._read(name)).tolist() for name in self._state}
+        return {name: np.asarray(value).tolist() for name, value in self._counts().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the counts with those from `state_dict` of a metric of the same kind."""
@@ -186,8 +196,8 @@ class Compiled(mx_metric.EvalMetric):
 
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
         """Add the sums from the host and from each device to the attributes."""
-        total, count = added(partials)
-        self._add(total, count)
+        totals, counts = in_order(partials, 2).T
+        self._add(totals, counts.sum())
 
     def _merge(self, other: Metric) -> None:
         for name in self._state:
@@ -198,10 +208,15 @@ class Compiled(mx_metric.EvalMetric):
 
     # Helpers for those.
 
-    def _add(self, total: float, count: float) -> None:
-        state = self.__dict__
-        state["sum_metric"] += total
-        state["global_sum_metric"] = state.get("global_sum_metric", 0) + total
+    def _counts(self) -> dict[str, Any]:
+        counts = {name: self._read(name) for name in self._state}
+        return {name: x if np.ndim(x) else np.asarray(x).tolist() for name, x in counts.items()}
+
+    def _add(self, totals: np.ndarray, count: float) -> None:
+        """One total after another, so that no read between them changes how they round."""
+        state, each = self.__dict__, totals.tolist()
+        for name in ("sum_metric", "global_sum_metric"):
+            state[name] = reduce(operator.add, each, state.get(name, 0))
         state["num_inst"] += int(count)
         state["global_num_inst"] = state.get("global_num_inst", 0) + int(count)
 
@@ -276,14 +291,18 @@ class Compiled(mx_metric.EvalMetric):
     def _prepare(self, label: Array, pred: Array) -> tuple[Any, Any, Plan | None]:
         pred = as_array(pred, "predictions")
         if not self._labelled:
-            return None, pred, self._plan((), pred.shape) if pred.size else None
+            return None, pred, self._full_plan((), pred.shape) if pred.size else None
         label = as_array(label, "labels")
         if not (label.size and pred.size):
             if label.size or pred.size:
                 raise mismatch(label.shape, pred.shape, "Only one of them is empty.")
             return label, pred, None
         label, pred = self._align(label, pred)
-        return label, pred, self._plan(label.shape, pred.shape)
+        return label, pred, self._full_plan(label.shape, pred.shape)
+
+    def _full_plan(self, label: Shape, pred: Shape) -> Plan:
+        plan = self._plan(label, pred)
+        return plan._replace(per_update=True) if plan.kernel in ROUNDING else plan
 
     _route_for = staticmethod(route_for)
     _new_device_sums = DeviceSums

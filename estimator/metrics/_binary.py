@@ -45,7 +45,7 @@ class _Binary(Compiled):
         counts = added(partials).reshape(-1, 4)
         if self._by_batch:
             counts = counts[counts.any(axis=1)]
-            self._add(self._score(*counts.T).sum(), len(counts))
+            self._add(self._score(*counts.T), len(counts))
             return
         held = vars(getattr(self, self._holder))
         for name, count in zip(_COUNTS, counts[0]):

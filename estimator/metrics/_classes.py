@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 from math import isqrt, prod
+from typing import Any
 
 import numpy as np
 
-from .._metrics import Kernel, Rule
+from .._metrics import Kernel
 from .._mxnet import Metric, namesake
-from ._base import Compiled, Names, Setting, Total, added, one_of, padded_sum
-from ._plan import MAX_CLASSES, Plan, Shape, check_single_label, mismatch, one_per_label, scores
+from ._base import GIVEN_LOGITS, Compiled, Names, Setting, Total, added, one_of
+from ._plan import (
+    MAX_CLASSES,
+    Plan,
+    Shape,
+    check_single_label,
+    mismatch,
+    one_per_label,
+    scores,
+    thresholded,
+)
 from ._pooled import Pooled
+from ._tables import as_matrix, padded_sum
+
+# A matrix at least this wide, with a tenth of its classes seen at most, comes of a stray index.
+_SUSPECT_SIDE = 1024
 
 
 def _class_plan(
@@ -20,33 +34,29 @@ def _class_plan(
     axis: int,
     num_classes: int | None = None,
     threshold: float | None = None,
+    from_logits: bool = False,
 ) -> Plan:
+    threshold = 0.5 if from_logits and threshold is None else threshold
     if one_per_label(label, pred):
         if threshold is not None:
             check_single_label(label, pred)
-            return Plan(kernel, prod(pred), pred_rule=Rule.THRESHOLD, threshold=threshold, limit=2)
+            return thresholded(kernel, prod(pred), threshold, from_logits)
         return Plan(kernel, prod(pred), limit=num_classes or MAX_CLASSES[kernel])
     plan = scores(kernel, label, pred, axis)
     if num_classes not in (None, plan.classes):
         raise mismatch(label, pred, f"There must be a score for each of {num_classes} classes.")
-    return plan._replace(limit=plan.classes)
+    return plan._replace(limit=_checked_classes(plan.classes, kernel, least=1))
 
 
-def _checked_classes(num_classes: int | None) -> int | None:
-    if num_classes is not None and not (num_classes == int(num_classes) and num_classes >= 2):
-        raise ValueError(f"num_classes is {num_classes!r}, but must be a whole number above 1.")
-    return num_classes if num_classes is None else int(num_classes)
-
-
-def _matrix(cells: np.ndarray) -> np.ndarray:
-    """Rows are labels and columns predictions. This undoes the kernel's `cell`."""
-    side = isqrt(len(cells))
-    matrix = np.empty((side, side))
-    for shell in range(side):
-        start = shell * shell
-        matrix[shell, : shell + 1] = cells[start : start + shell + 1]
-        matrix[:shell, shell] = cells[start + shell + 1 : start + 2 * shell + 1]
-    return matrix
+def _checked_classes(classes: Any, kernel: Kernel, least: int = 2) -> Any:
+    if classes is not None and not (classes == int(classes) and classes >= least):
+        raise ValueError(f"num_classes is {classes!r}, but must be a whole number above 1.")
+    if kernel == Kernel.CONFUSION and (classes or 0) > MAX_CLASSES[kernel]:
+        raise ValueError(
+            f"A confusion matrix holds up to {MAX_CLASSES[kernel]} classes, and not {classes}. "
+            "Use Precision, Recall or Fbeta, which keep no matrix."
+        )
+    return classes if classes is None else int(classes)
 
 
 class _PerClass(Pooled):
@@ -56,6 +66,8 @@ class _PerClass(Pooled):
     threshold = Setting()
     axis = Setting(1)
     num_classes = Setting()
+    from_logits = Setting(False)
+    _notice = GIVEN_LOGITS
 
     def __init__(
         self,
@@ -74,7 +86,7 @@ class _PerClass(Pooled):
             average=one_of("average", average, ("binary", "micro", "macro", "weighted")),
             threshold=threshold,
             axis=axis,
-            num_classes=_checked_classes(num_classes),
+            num_classes=_checked_classes(num_classes, Kernel.CLASS_COUNTS),
         )
 
     @property
@@ -86,7 +98,15 @@ class _PerClass(Pooled):
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         binary = self.average == "binary"
         threshold = 0.5 if binary and self.threshold is None else self.threshold
-        plan = _class_plan(Kernel.CLASS_COUNTS, label, pred, self.axis, self.num_classes, threshold)
+        plan = _class_plan(
+            Kernel.CLASS_COUNTS,
+            label,
+            pred,
+            self.axis,
+            self.num_classes,
+            threshold,
+            self.from_logits,
+        )
         if binary and plan.limit != 2:
             raise mismatch(
                 label,
@@ -131,8 +151,10 @@ class Precision(_PerClass):
         threshold: float | None = None,
         axis: int = 1,
         num_classes: int | None = None,
+        from_logits: bool = False,
     ) -> None:
         super().__init__(name, output_names, label_names, average, threshold, axis, num_classes)
+        self._configure(from_logits=from_logits)
 
     def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
         return predicted
@@ -153,8 +175,10 @@ class Recall(_PerClass):
         threshold: float | None = None,
         axis: int = 1,
         num_classes: int | None = None,
+        from_logits: bool = False,
     ) -> None:
         super().__init__(name, output_names, label_names, average, threshold, axis, num_classes)
+        self._configure(from_logits=from_logits)
 
     def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
         return labelled
@@ -177,10 +201,12 @@ class Fbeta(_PerClass):
         threshold: float | None = None,
         axis: int = 1,
         num_classes: int | None = None,
+        from_logits: bool = False,
     ) -> None:
         if not 0 <= beta < float("inf"):
             raise ValueError(f"beta is {beta!r}, but must be finite and at least 0.")
         super().__init__(name, output_names, label_names, average, threshold, axis, num_classes)
+        self._configure(from_logits=from_logits)
         self._configure(beta=beta)
 
     def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
@@ -194,6 +220,9 @@ class ConfusionMatrix(Pooled):
     threshold = Setting()
     axis = Setting(1)
     num_classes = Setting()
+    from_logits = Setting(False)
+    _notice = GIVEN_LOGITS
+    _is_open_ended = False
     _valid_predictions = "Give class indices, a score for each class, or set `threshold`."
 
     def __init__(
@@ -205,19 +234,30 @@ class ConfusionMatrix(Pooled):
         threshold: float | None = None,
         axis: int = 1,
         num_classes: int | None = None,
+        from_logits: bool = False,
     ) -> None:
-        classes = _checked_classes(num_classes)
+        classes = _checked_classes(num_classes, Kernel.CONFUSION)
         super().__init__(
             name, output_names, label_names, threshold=threshold, axis=axis, num_classes=classes
         )
+        self._configure(from_logits=from_logits)
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
-        return _class_plan(
-            Kernel.CONFUSION, label, pred, self.axis, self.num_classes, self.threshold
-        )
+        settings = self.axis, self.num_classes, self.threshold, self.from_logits
+        plan = _class_plan(Kernel.CONFUSION, label, pred, *settings)
+        self._is_open_ended = plan.is_open_ended
+        return plan
 
     def _value(self, sums: np.ndarray) -> np.ndarray:
-        return padded_sum(_matrix(sums), np.zeros((self.num_classes or 0,) * 2)).astype(np.int64)
+        matrix = as_matrix(sums, self.num_classes or 0, np.int64)
+        if self._is_open_ended and len(matrix) >= _SUSPECT_SIDE:
+            seen = np.count_nonzero(matrix.any(axis=0) | matrix.any(axis=1))
+            if seen <= len(matrix) / 10:
+                self._warn_once(
+                    f"has grown to {len(matrix)} classes, of which it has seen {seen}. If "
+                    f"{len(matrix) - 1} is a stray label, remove it; if not, pass num_classes."
+                )
+        return matrix
 
 
 class PCC(Compiled, namesake("PCC")):  # type: ignore[misc]
@@ -251,8 +291,8 @@ class PCC(Compiled, namesake("PCC")):  # type: ignore[misc]
         cells = added(partials)
         if not cells.any():
             return
-        side = isqrt(np.flatnonzero(cells)[-1]) + 1
-        counts = _matrix(cells[: side * side]).T
+        side = isqrt(np.flatnonzero(cells != 0)[-1]) + 1
+        counts = as_matrix(cells[: side * side]).T
         self.lcm, self.gcm = padded_sum(self.lcm, counts), padded_sum(self.gcm, counts)
         self.k = len(self.gcm)
         self.num_inst += updates

@@ -96,5 +96,5 @@ class DeviceSums:
 
     def finish(self) -> list[Partial]:
         with LOCK:
-            accumulators = list(self._accumulators.values())
+            accumulators = [each for _, each in sorted(self._accumulators.items())]
         return [each.finish() for each in accumulators]

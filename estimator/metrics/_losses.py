@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
+
 from .._metrics import Kernel
 from .._mxnet import mx_metric, namesake
 from ._base import Compiled, Names, Setting
@@ -95,10 +97,10 @@ class SharedSum(Loss):
         self._release()
         super()._settle()
 
-    def _add(self, total: float, count: float) -> None:
-        self._first._add(total, count)
+    def _add(self, totals: np.ndarray, count: float) -> None:
+        self._first._add(totals, count)
         if self._is_shared:
-            self._second._add(total, count)
+            self._second._add(totals, count)
 
 
 class _LogLoss(Compiled):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import isqrt, prod
+from math import inf, isqrt, log, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,18 @@ from .._metrics import Kernel, Rule
 
 Shape = tuple[int, ...]
 
-# Without a stated number of classes, class indices must stay below these.
+# Class indices must stay below these. A matrix may have no more classes, stated or not.
 MAX_CLASSES = {Kernel.CLASS_COUNTS: 1 << 24, Kernel.CONFUSION: 1 << 14}
+
+# Sums of fractions round by the order in which they are added, which a read must not change.
+ROUNDING = {
+    Kernel.SUM,
+    Kernel.LOG_LOSS,
+    Kernel.ERRORS,
+    Kernel.CORRELATION,
+    Kernel.COSINE,
+    Kernel.DISTANCE,
+}
 
 
 class Plan(NamedTuple):
@@ -33,9 +43,9 @@ class Plan(NamedTuple):
     least: float = float("-inf")  # a floor under a probability or a norm
     ignore: float = 0.0
     has_ignore: bool = False
-    logits: bool = False
+    logits: bool = False  # the scores need not lie from 0 to 1
     truncate: bool = False  # a fractional class index is rounded towards zero, and is no error
-    per_update: bool = False  # each update's sums are kept apart
+    per_update: bool = False  # each update's sums are kept apart, to be added in one order
 
     @property
     def rows(self) -> int:
@@ -141,6 +151,16 @@ def scores(kernel: Kernel, label: Shape, pred: Shape, axis: int | None) -> Plan:
             f"With classes along axis {axis}, there must be {plan.rows} class indices as labels.",
         )
     return plan
+
+
+def thresholded(kernel: Kernel, rows: int, threshold: float, from_logits: bool) -> Plan:
+    """One score a label. With `from_logits`, the threshold is still a probability."""
+    logits = from_logits or not 0 < threshold < 1
+    if from_logits and not 0 <= threshold <= 1:
+        raise ValueError(f"threshold is {threshold!r}, but with from_logits must be from 0 to 1.")
+    if from_logits:
+        threshold = {0: -inf, 1: inf}.get(threshold) or log(threshold / (1 - threshold))  # type: ignore[call-overload]
+    return Plan(kernel, rows, pred_rule=Rule.THRESHOLD, threshold=threshold, limit=2, logits=logits)
 
 
 def one_per_label(label: Shape, pred: Shape) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from .._mxnet import Metric
-from ._base import Compiled, Names, Total, added, padded_sum
+from ._base import Compiled, Names, Total, added
+from ._tables import padded_sum
 
 
 class Pooled(Compiled):

@@ -132,4 +132,5 @@ def _lent(metric: Metric, cls: type) -> Iterator[None]:
         with suppress(Exception):  # anything left to raise would hide the error under way
             metric._settle()
         metric.__class__ = metric.__dict__.pop("_lent_by")
-        metric.__dict__.pop("_accumulator", None)
+        for name in ("_accumulator", "_global_moments"):
+            metric.__dict__.pop(name, None)

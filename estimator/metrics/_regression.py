@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
-from .._metrics import Kernel
+from .._metrics import Kernel, pool_moments, pool_residuals
 from .._mxnet import Array, Metric, namesake
-from ._base import COUNTS, Compiled, Names, Setting, Total, added, one_of
-from ._moments import merged_moments, merged_spread
+from ._base import COUNTS, Compiled, Names, Setting, Total, in_order, one_of
 from ._plan import Plan, Shape, along_axis, elementwise, mismatch, same_layout
 from ._pooled import Pooled
+
+_OUTPUTS_KEPT_APART = 64  # R2's sums for more would take too much room
 
 
 class _Error(Compiled):
@@ -43,11 +45,11 @@ class _Error(Compiled):
         return elementwise(Kernel.ERRORS, label, pred)._replace(power=self._power)
 
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
-        total, values, means, roots, pairs = added(partials)
+        total, values, means, roots, pairs = in_order(partials, 5).T
         if self.average == "micro":
-            self._add(total, values)
+            self._add(total, values.sum())
         else:
-            self._add(roots if self._rooted else means, pairs)
+            self._add(roots if self._rooted else means, pairs.sum())
 
 
 class MAE(_Error, namesake("MAE")):  # type: ignore[misc]
@@ -117,36 +119,71 @@ class PearsonCorrelation(Compiled, namesake("PearsonCorrelation")):  # type: ign
 
     higher_is_better = True
     average = Setting("macro")
-    # MXNet's names for the pooled moments, in the order of `merged_moments`.
+    # MXNet's names for the pooled moments, in the order of `merge_moments`.
     _MOMENTS = ("_label_nums", "_mean_l", "_mean_p", "_sse_l", "_sse_p", "_conv")
     _label_nums, _mean_l, _mean_p, _sse_l, _sse_p, _conv, _pred_nums = (Total() for _ in range(7))
+    _global_moments: Any = None  # MXNet keeps none; they part from the others at `reset_local`
 
     @property
     def _state(self) -> tuple[str, ...]:  # type: ignore[override]
-        pooled = (*self._MOMENTS, "_pred_nums")
+        pooled = (*self._MOMENTS, "_pred_nums", "_global_moments")
         return COUNTS + (() if self.average == "macro" else pooled)
+
+    def reset(self) -> None:
+        super().reset()
+        self.__dict__.pop("_global_moments", None)
+
+    def reset_local(self) -> None:
+        if self.average != "macro":
+            self._global_moments = self._moments(whole=True)
+            self.reset_micro()
+        super().reset_local()
+
+    def get(self) -> tuple[str, float]:
+        return super().get() if self.average == "macro" else self._pooled(whole=False)
+
+    def get_global(self) -> tuple[str, float]:
+        return super().get_global() if self.average == "macro" else self._pooled(whole=True)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        earlier = {} if self.average == "macro" else {"_global_moments": None}  # format 1 has none
+        super().load_state_dict({**earlier, **state})
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         return elementwise(Kernel.CORRELATION, label, pred)
 
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
-        for total, pairs, *moments in partials:
-            if self.average == "macro":
-                self._add(total, pairs)
-            else:
-                self._add(0.0, pairs)
-                self._pool(moments)
+        rows = in_order(partials, 8)
+        self._add(rows[:, 0] if self.average == "macro" else np.empty(0), rows[:, 1].sum())
+        if self.average != "macro":
+            self._pool(rows[:, 2:], rows[:, 2:])
 
     def _merge(self, other: Metric) -> None:
         for name in COUNTS:
             self._write(name, self._read(name) + other._read(name))
         if self.average != "macro":
-            self._pool([other._read(name) for name in self._MOMENTS])
+            if other._global_moments is not None:
+                self._global_moments = self._moments(whole=True)
+            self._pool(other._moments(whole=False)[None], other._moments(whole=True)[None])
 
-    def _pool(self, moments: list[Any]) -> None:
-        if moments[0]:
-            count, *rest = merged_moments([self._read(name) for name in self._MOMENTS], moments)
-            self.__dict__.update(zip(self._MOMENTS, (int(count), *rest)), _pred_nums=int(count))
+    def _moments(self, whole: bool) -> np.ndarray:
+        local = [self._read(name) for name in self._MOMENTS]  # which folds in what is queued
+        is_apart = whole and self._global_moments is not None
+        return np.array(self._global_moments if is_apart else local, float)
+
+    def _pool(self, parts: np.ndarray, global_parts: np.ndarray) -> None:
+        local, whole = self._moments(whole=False), self._moments(whole=True)
+        pool_moments(local, np.ascontiguousarray(parts))
+        count = int(local[0])
+        self.__dict__.update(zip(self._MOMENTS, (count, *local[1:])), _pred_nums=count)
+        if self._global_moments is not None:
+            pool_moments(whole, np.ascontiguousarray(global_parts))
+            self._global_moments = whole
+
+    def _pooled(self, whole: bool) -> tuple[str, float]:
+        *_, xx, yy, xy = self._moments(whole).tolist()
+        spread = math.sqrt(xx) * math.sqrt(yy)
+        return self.name, xy / spread if spread else math.nan
 
 
 class R2(Pooled):
@@ -171,22 +208,26 @@ class R2(Pooled):
         if self._outputs not in (0, outputs):
             raise mismatch(label, pred, f"Earlier batches had {self._outputs} outputs a sample.")
         self._outputs = outputs
-        return Plan(Kernel.RESIDUALS, values // outputs, outputs)
+        apart = outputs <= _OUTPUTS_KEPT_APART
+        return Plan(Kernel.RESIDUALS, values // outputs, outputs, per_update=apart)
 
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
-        for sums in partials:
-            self._include(sums, sums)
+        sums = in_order(partials, 4 * self._outputs)
+        self._include(sums, sums)
 
     def _joined(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        if not (first.size and second.size):
-            return first if first.size else second
-        if first.size != second.size:
+        """`second` has a row for each of several updates, or is one metric's sums."""
+        if not second.size:
+            return first
+        width = second.shape[-1]
+        if first.size not in (0, width):
             raise ValueError(
                 f"Metric {self.name!r} has counted {first.size // 4} outputs a sample, and cannot "
-                f"add {second.size // 4}. Use one R2 for each number of outputs."
+                f"add {width // 4}. Use one R2 for each number of outputs."
             )
-        a, b = list(first.reshape(-1, 4).T), list(second.reshape(-1, 4).T)
-        return np.stack([*merged_spread(a, b), a[3] + b[3]], axis=1).ravel()
+        pooled = first.astype(float) if first.size else np.zeros(width)
+        pool_residuals(pooled.reshape(-1, 4), second.reshape(-1, width // 4, 4))
+        return pooled
 
     def _samples(self, sums: np.ndarray) -> float:
         return sums[:1].sum()

@@ -12,17 +12,9 @@ import numpy as np
 
 from .._io import atomic, params_file
 from .._mxnet import Block, Parameter
-from .._mxnet.parameters import (
-    arrays_of,
-    distinct_arrays,
-    distinct_parameters,
-    is_sparse,
-    load_value,
-    mean_value,
-    structural_names,
-    trainer_of,
-)
-from .._mxnet.trainers import master_copies
+from .._mxnet.arrays import BFLOAT16, as_type
+from .._mxnet.parameters import arrays_of, distinct_parameters, structural_names
+from .._mxnet.values import distinct_values, put_weights
 from . import _matching
 from ._formats import Listing, Stored, format_of
 
@@ -46,6 +38,8 @@ def save(net: Block, path: str | os.PathLike[str]) -> None:
         if not arrays_of(parameter):
             raise ValueError(f"{name} has no value yet. Initialise the net and run it once.")
         arrays[name] = _value(parameter)
+        if arrays[name].dtype == BFLOAT16 and path.suffix.lower() != ".params":  # numpy lacks it
+            arrays[name] = as_type(arrays[name], np.float32)
     with atomic.replacing(path) as staged:
         write(staged, arrays)
 
@@ -64,11 +58,7 @@ def load(
     what fits is loaded and the rest reported. `layout="tensorflow"` converts dense and
     convolution kernels.
     """
-    if match not in (None, "name", "order") or layout not in ("mxnet", "tensorflow"):
-        raise ValueError(
-            f"match is {match!r} and layout is {layout!r}. "
-            "Choose match from 'name' and 'order', and layout from 'mxnet' and 'tensorflow'."
-        )
+    _check_options(match, layout)
     path = Path(path)
     listed, _ = format_of(path)
     if not path.is_file():
@@ -76,6 +66,14 @@ def load(
     with _reading(path), listed(path) as listing:
         report, values = _plan(net, listing, match, skip, layout == "tensorflow")
     return _apply(report, values, skip, str(path))
+
+
+def _check_options(match: str | None, layout: str) -> None:
+    if match not in (None, "name", "order") or layout not in ("mxnet", "tensorflow"):
+        raise ValueError(
+            f"match is {match!r} and layout is {layout!r}. "
+            "Choose match from 'name' and 'order', and layout from 'mxnet' and 'tensorflow'."
+        )
 
 
 def _copy(net: Block, source: Any, match: str | None, skip: bool) -> Report:
@@ -88,8 +86,10 @@ def _copy(net: Block, source: Any, match: str | None, skip: bool) -> Report:
 
 def _value(parameter: Parameter) -> np.ndarray:
     """The mean over devices, which would round values that are alike on all."""
-    first, *others = distinct_arrays(parameter)
-    return (mean_value(parameter) if others or is_sparse(parameter) else first).asnumpy()
+    first, *others = (array.asnumpy() for array in distinct_values(parameter))
+    if all(other.tobytes() == first.tobytes() for other in others):
+        return first
+    return as_type(np.mean([as_type(x, np.float64) for x in (first, *others)], 0), first.dtype)
 
 
 @contextmanager
@@ -109,8 +109,9 @@ def _plan(
     net: Block, listing: Listing, match: str | None, skip: bool, tensorflow: bool
 ) -> tuple[Report, dict[Any, np.ndarray]]:
     parameters = distinct_parameters(net)
+    listing = _matching.weights_among(listing, net)
     if match == "order" or (match is None and _matching.is_positional(listing)):
-        pairs = dict(zip(parameters, listing))
+        pairs = _matching.by_order(list(parameters), list(listing))
     else:
         pairs = _matching.by_name(net, list(listing), tensorflow)
     conversions = _matching.from_tensorflow(net) if tensorflow else {}
@@ -138,7 +139,7 @@ def _plan(
     for name in report.loaded if skip or not any(report[1:]) else ():
         parameter = parameters[name]
         array = conversions.get(parameter, np.asarray)(listing[pairs[name]].read())
-        values[parameter] = np.ascontiguousarray(array, parameter.dtype)
+        values[parameter] = np.ascontiguousarray(as_type(array, parameter.dtype))
     return report, values
 
 
@@ -152,9 +153,5 @@ def _apply(report: Report, values: dict[Any, np.ndarray], skip: bool, source: st
             + "\nPass skip=True to load what fits, match='order' if only the names differ, "
             "or layout='tensorflow' for TensorFlow's kernels."
         )
-    for parameter, array in values.items():
-        load_value(parameter, params_file.as_mxnet(array))
-        if trainer := trainer_of(parameter):  # or its next step would undo this
-            for master in master_copies(trainer, parameter):
-                master[:] = array
+    put_weights(None, {each: [params_file.as_mxnet(array)] for each, array in values.items()})
     return report

@@ -7,7 +7,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ import numpy as np
 
 from .._extras import require
 from .._io import params_file
+from .._io.npz import Archive
+from .._mxnet.arrays import BFLOAT16
 
 Arrays = dict[str, np.ndarray]
 
@@ -35,7 +37,7 @@ def _stored(path: Path, shape: Any, dtype: np.dtype, read: Callable[[], np.ndarr
     fault = None
     if dtype.hasobject:
         fault = "holds pickled objects, which are never loaded"
-    elif dtype.kind not in "biuf":
+    elif dtype.kind not in "biuf" and dtype != BFLOAT16:
         fault = f"holds {dtype}, and not numbers"
     elif math.prod(shape) * dtype.itemsize > _BEST_COMPRESSION * path.stat().st_size:
         fault = f"claims the shape {tuple(shape)}, which the file is too small to hold"
@@ -49,10 +51,11 @@ def _naturally(name: str) -> list[Any]:
 @contextmanager
 def _list_params(path: Path) -> Iterator[Listing]:
     entries = params_file.contents(path)
+    everything = cache(lambda: params_file.load(path, entries))
 
     def read(name: str) -> np.ndarray:
         if entries[name].offset is None:
-            return params_file.load(path, entries)[name].asnumpy()
+            return everything()[name].asnumpy()
         return params_file.read(path, entries[name])
 
     yield {name: Stored(entry.shape, partial(read, name)) for name, entry in entries.items()}
@@ -64,10 +67,9 @@ def _write_params(path: Path, arrays: Arrays) -> None:
 
 @contextmanager
 def _list_npz(path: Path) -> Iterator[Listing]:
-    yield {
-        name: _stored(path, entry.shape, entry.dtype, partial(params_file.read_npz, path, name))
-        for name, entry in params_file.npz_contents(path).items()
-    }
+    with Archive(path) as archive:
+        read = archive.__getitem__
+        yield {name: _stored(path, *archive.header(name), partial(read, name)) for name in archive}
 
 
 def _write_npz(path: Path, arrays: Arrays) -> None:
@@ -98,13 +100,22 @@ def _members(group: Any, h5py: Any, seen: set[Any]) -> Iterator[tuple[str, Any]]
                 yield (inner if inner.startswith(f"{name}/") else f"{name}/{inner}"), dataset
 
 
+def _read_h5(dataset: Any, dtype: np.dtype) -> np.ndarray:
+    return np.array(dataset).view(dtype)
+
+
 @contextmanager
 def _list_h5(path: Path) -> Iterator[Listing]:
     h5py, listing = require("h5py", "An .h5 file"), {}
     with h5py.File(path, "r") as file:
         root = file["model_weights" if "model_weights" in file else "/"]
+        is_keras_3 = isinstance(root.get("vars"), h5py.Group) or "optimizer/vars" in root
         for name, dataset in _members(root, h5py, {root.id}):
-            stored = _stored(path, dataset.shape or (), dataset.dtype, partial(np.array, dataset))
+            if is_keras_3 and name.startswith(("optimizer/", "metrics/", "compile_metrics/")):
+                continue
+            is_bfloat16 = dataset.attrs.get("dtype") == "bfloat16" and dataset.dtype.itemsize == 2
+            dtype = BFLOAT16 if is_bfloat16 else dataset.dtype
+            stored = _stored(path, dataset.shape or (), dtype, partial(_read_h5, dataset, dtype))
             if dataset.external or dataset.is_virtual:
                 stored = stored._replace(fault="is stored outside the file")
             listing[name.replace("/", ".")] = stored
@@ -121,15 +132,22 @@ def _write_h5(path: Path, arrays: Arrays) -> None:
 
 @contextmanager
 def _list_safetensors(path: Path) -> Iterator[Listing]:
-    with require("safetensors", "A .safetensors file").safe_open(str(path), "numpy") as file:
+    library = require("safetensors", "A .safetensors file")
+    raw = cache(lambda: dict(library.deserialize(path.read_bytes())))
+
+    def read_bfloat16(name: str) -> np.ndarray:
+        return np.frombuffer(raw()[name]["data"], BFLOAT16).reshape(raw()[name]["shape"])
+
+    with library.safe_open(str(path), "numpy") as file:
         recorded = (file.metadata() or {}).get("order", "").split("\n")
         names = sorted(file.keys(), key=_naturally)
         listing = {}
         for name in recorded if sorted(recorded, key=_naturally) == names else names:
             header = file.get_slice(name)
             kind = header.get_dtype()
-            fault = f"is {kind}, which numpy lacks" if kind.startswith(("BF", "F8")) else None
-            listing[name] = Stored(tuple(header.get_shape()), partial(file.get_tensor, name), fault)
+            fault = f"is {kind}, which MXNet lacks" if re.match("F[468](_|$)|C", kind) else None
+            read = read_bfloat16 if kind == "BF16" else file.get_tensor
+            listing[name] = Stored(tuple(header.get_shape()), partial(read, name), fault)
         yield listing
 
 

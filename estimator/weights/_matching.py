@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,37 @@ _TENSORFLOW_NAMES = {
     "moving_mean": "running_mean",
     "moving_variance": "running_var",
 }
+# Other libraries call a normalisation layer's scale and shift as they do a dense layer's arrays.
+_NORMALISING = {"weight": "gamma", "scale": "gamma", "bias": "beta"}
+
+
+def weights_among(stored: dict[str, Any], net: Block) -> dict[str, Any]:
+    """Without the count that PyTorch keeps beside a BatchNorm's statistics."""
+    own = structural_names(net)
+    return {k: x for k, x in stored.items() if k in own or _split(k)[1] != "num_batches_tracked"}
+
+
+def _split(name: str) -> tuple[str, str]:
+    """The layer, with its dot, and the array's own name."""
+    layer, dot, last = name.removesuffix(":0").replace("/", ".").rpartition(".")
+    return layer + dot, last
+
+
+def _role(name: str) -> str:
+    last = _TENSORFLOW_NAMES.get(_split(name)[1], _split(name)[1])
+    return _NORMALISING.get(last, last)
+
+
+def by_order(own: list[str], stored: list[str]) -> dict[str, str]:
+    """Within a layer, names count if they can: a file may sort a shift before its scale."""
+    pairs = dict(zip(own, stored))
+    for _, group in groupby(list(pairs), lambda name: _split(name)[0]):
+        names = list(group)
+        by_role = {_role(pairs[name]): pairs[name] for name in names}
+        is_one_layer = len({_split(key)[0] for key in by_role.values()}) == 1
+        if is_one_layer and sorted(by_role) == sorted(map(_role, names)):
+            pairs.update({name: by_role[_role(name)] for name in names})
+    return pairs
 
 
 def is_positional(names: Iterable[str]) -> bool:
@@ -35,9 +67,9 @@ def _without_counters(names: Iterable[str]) -> dict[str, str]:
             if match := re.fullmatch(r"([a-z].*?)([0-9]+)", "".join(parts[depth : depth + 1])):
                 families[(*parts[:depth], match[1])].append((int(match[2]), parts))
         for family, members in families.items():
-            numbers = sorted({number for number, _ in members})
+            places = {x: i for i, x in enumerate(sorted({number for number, _ in members}))}
             for number, parts in members:
-                parts[depth] = f"{family[-1]}{numbers.index(number)}"
+                parts[depth] = f"{family[-1]}{places[number]}"
     return {name: "_".join(parts) for name, parts in tokens.items()}
 
 
@@ -54,11 +86,10 @@ def by_name(net: Block, stored: list[str], tensorflow: bool) -> dict[str, str]:
     aliases.update(structural_names(net))
     pairs: dict[str, str] = {}
     for name in stored:
-        key = name
-        if tensorflow and name not in aliases:
-            layer, dot, last = name.removesuffix(":0").replace("/", ".").rpartition(".")
-            key = layer + dot + _TENSORFLOW_NAMES.get(last, last)
-        if key in aliases:
+        layer, last = _split(name)
+        others = [_TENSORFLOW_NAMES.get(last, last)] * tensorflow + [_NORMALISING.get(last)]
+        candidates = [name, *(layer + other for other in others if other)]
+        if key := next((each for each in candidates if each in aliases), None):
             pairs.setdefault(own[aliases[key]], name)
     return pairs
 

@@ -198,7 +198,7 @@ def edit_manifests(folder, edit):
 
 
 def from_a_later_release(manifest):
-    newer = {**manifest, "format": 2}
+    newer = {**manifest, "format": 3}
     return {**newer, "checksum": store._checksum(newer)}
 
 
@@ -206,8 +206,8 @@ def from_a_later_release(manifest):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (from_a_later_release, "version 2, which is newer.*Upgrade"),
-        (lambda manifest: {"format": 2}, "version 2, which is newer.*Upgrade"),
+        (from_a_later_release, "version 3, which is newer.*Upgrade"),
+        (lambda manifest: {"format": 3}, "version 3, which is newer.*Upgrade"),
         (lambda manifest: {**manifest, "format": 3}, "has been changed"),  # one flipped bit
         (lambda manifest: {**manifest, "files": {"/../../x": {}}}, "No checkpoint .* is usable"),
         (lambda manifest: {**manifest, "sequence": "last"}, "has been changed"),
@@ -301,5 +301,5 @@ def test_state_survives_as_strict_json(state):
 def test_state_that_would_need_pickle_is_left_out_with_a_warning(tmp_path):
     handler = call("epoch_begin", lambda est: None)
     handler.state_dict, handler.load_state_dict = lambda: {"f": print}, print
-    with pytest.warns(UserWarning, match="state_dict of Call is left out"):
+    with pytest.warns(UserWarning, match="state of Call is left out"):
         job(tmp_path, handler, epochs=1)

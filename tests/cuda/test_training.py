@@ -140,7 +140,7 @@ HANDLERS = {
     "TimeLimitHandler": lambda **_: handlers.TimeLimitHandler(3600),
     "ValidationHandler": lambda data, **_: ours.ValidationHandler(data, name="test", at_start=True),
     "WarmStartHandler": lambda folder, **_: handlers.WarmStartHandler(folder / "start.npz"),
-    "WeightAveragingHandler": lambda **_: handlers.WeightAveragingHandler(decay=0.9),
+    "WeightAveragingHandler": lambda **_: handlers.WeightAveragingHandler(decay=0.9, debias=True),
     "on": lambda **_: handlers.on("batch_end", name="mean")(lambda loss: loss[0].mean()),
     "on GluonTS's callbacks": lambda **_: gluonts_callbacks(),
 }
@@ -198,6 +198,21 @@ def test_the_best_float16_weights_return_to_every_gpu_and_to_their_master_copies
     assert len(masters) == 4 * count
     for values in (*weights(est).values(), *(master.asnumpy() for master in masters)):
         assert (values == 1).all()
+
+
+@pytest.mark.parametrize("store", ["device", "local"])
+def test_loaded_weights_reach_the_kvstore_which_keeps_its_state(store, tmp_path):
+    est, data = typed("float32", 2, trainer_options={"kvstore": store})
+    est.fit(data, epochs=1)
+    updater, trained = est.trainer._kvstore._updater, est.trainer._params[0]
+    states = dict(updater.states)
+    np.savez(tmp_path / "w.npz", **{k: np.full_like(x[0], 7) for k, x in weights(est).items()})
+    ours.weights.load(est.net, tmp_path / "w.npz")
+    pulled = mx.nd.empty(trained.shape, mx.gpu(1))
+    est.trainer._kvstore.pull(0, pulled)
+    assert (pulled.asnumpy() == 7).all()
+    assert est.trainer._kvstore._updater is updater
+    assert states and all(updater.states[index] is state for index, state in states.items())
 
 
 def test_gradients_steps_predictions_and_export(tmp_path):

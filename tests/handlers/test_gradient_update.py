@@ -112,11 +112,18 @@ def test_stale_gradients_can_be_ignored_on_any_number_of_devices(accumulate):
 
 
 @pytest.mark.parametrize("option", ["clip_value", "clip_global_norm", "skip_nonfinite"])
-def test_an_option_that_the_trainer_rules_out_is_reported_before_the_first_step(option):
-    est = build(contexts=2, trainer_options={"update_on_kvstore": True})
-    with pytest.raises(ValueError, match=f"{option} cannot work.*update_on_kvstore=False"):
-        est.fit(loader(), epochs=1, event_handlers=ours.GradientUpdateHandler(**{option: 1}))
-    assert est.trainer.optimizer.num_update == 0
+def test_an_option_works_where_the_kvstore_must_do_the_update(option):
+    runs = [build(contexts=2, trainer_options={"update_on_kvstore": x}) for x in (True, False)]
+    for est in runs:
+        mx.random.seed(0)
+        est.fit(loader(), epochs=2, event_handlers=ours.GradientUpdateHandler(**{option: 0.05}))
+    assert_same_weights(*runs)
+
+
+@pytest.mark.parametrize("option", ["clip_value", "clip_norm", "clip_global_norm"])
+@pytest.mark.parametrize("limit", [np.inf, 1e300])
+def test_an_infinite_limit_clips_nothing(option, limit):
+    assert_same_weights(trained(loader(), {}), trained(loader(), {option: limit}))
 
 
 def test_a_trainer_that_has_already_stepped_with_default_settings_can_still_clip():
@@ -194,9 +201,9 @@ def test_mxnets_amp_drives_the_scaling():
     assert output_of(code=code).split() == ["True", str(2.0**-16)]
 
 
-def test_an_optimizer_whose_devices_would_drift_apart_is_refused():
-    with pytest.raises(ValueError, match="Nadam the devices would drift"):
-        trained(loader(), {"clip_norm": 1}, optimizer="nadam", contexts=2)
+def test_an_optimizer_whose_devices_would_drift_apart_is_left_in_the_kvstore():
+    runs = [trained(loader(), {"clip_norm": 0.1}, optimizer="nadam", contexts=n) for n in (1, 2)]
+    assert_close_weights(*runs)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])

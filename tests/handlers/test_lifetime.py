@@ -191,7 +191,7 @@ def test_every_update_of_a_thawed_layer_is_constrained_and_averaged(update, opti
     for frozen, trained in ((0, 1), (1, 0)):
         est.net[frozen].collect_params().setattr("grad_req", "null")
         est.net[trained].collect_params().setattr("grad_req", "write")
-        averager = handlers.WeightAveragingHandler(decay=0.9)
+        averager = handlers.WeightAveragingHandler(decay=0.9, debias=True)
         clip = handlers.ConstraintHandler(constraints.Clip(-0.01, 0.01), f"^{trained}.weight")
         est.fit(loader(), None, 3 - frozen, [update(), clip, averager])
         assert averager.state_dict()["count"] == 4 * (3 - frozen)

@@ -1,5 +1,7 @@
 """The handlers that change the optimizer or the weights."""
 
+import contextlib
+
 import mxnet as mx
 import numpy as np
 import pytest
@@ -252,7 +254,7 @@ def test_none_of_them_reads_an_array_of_the_current_batch(monkeypatch):
             lambda est, loss, **_: current.__setitem__(slice(None), loss),
             priority=-3000,
         ),
-        handlers.WeightAveragingHandler(decay=0.9),
+        handlers.WeightAveragingHandler(decay=0.9, debias=True),
         handlers.ConstraintHandler(constraints.MaxNorm(1)),
         handlers.ScheduleHandler("wd", float, by="batch"),
         handlers.GradientUpdateHandler(clip_global_norm=1),
@@ -260,7 +262,7 @@ def test_none_of_them_reads_an_array_of_the_current_batch(monkeypatch):
         handlers.TimeLimitHandler(600),
     ]
     est.fit(loader(batch_size=4), epochs=1, event_handlers=listed)
-    assert read == [False] * 14 + [True] * 2  # the NaN check alone, and late until the epoch ends
+    assert read == [False] * 14 + [True] * 2 + [False]  # the NaN check, late until the epoch ends
 
 
 @pytest.mark.parametrize(
@@ -296,3 +298,27 @@ def test_a_warm_start_reaches_the_float32_copy_of_float16_weights():
     for listed in ([], [handlers.WarmStartHandler(source)]):
         est.fit(data, epochs=1, event_handlers=listed)
     assert (weights(est)["weight"] == 1).all()
+
+
+@pytest.mark.parametrize("debias", [False, True])
+def test_a_debiased_average_weighs_the_first_update_as_any_other(debias):
+    est, seen = build(), []
+    note = call("batch_end", lambda est, **_: seen.append(weights(est)["1.bias"][0]))
+    average = handlers.WeightAveragingHandler(decay=0.9, debias=debias)
+    warning = pytest.warns(UserWarning, match="first of 8 updates makes up 48%.*debias=True")
+    with contextlib.nullcontext() if debias else warning:
+        est.fit(loader(), None, 2, [average, note])
+    shares = 0.9 ** np.arange(8)[::-1]
+    shares[0] *= 1 if debias else 10
+    np.testing.assert_allclose(weights(est)["1.bias"][0], np.average(seen, 0, shares), atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "constraint", [constraints.MaxNorm(np.inf), constraints.Clip(-np.inf, np.inf)]
+)
+def test_an_infinite_constraint_changes_nothing(constraint):
+    runs = []
+    for listed in ([], [handlers.ConstraintHandler(constraint)]):
+        runs.append(build())
+        runs[-1].fit(loader(), None, 1, listed)
+    assert_same_weights(*runs)

@@ -45,11 +45,11 @@ def test_no_poisoned_checkpoint_replaces_a_good_one(tmp_path, cause):
 
 def test_parameters_and_metrics_are_checked_on_request():
     spoil = call("batch_begin", lambda est, batch: est.net[0].bias.data().__setitem__(0, np.inf))
-    for checked, reason in ((False, "reached the limit"), (True, "a parameter was")):
+    for checked, reason in ((False, "after 4 batches"), (True, "after 1 batches")):
         watch = handlers.TerminateOnNaNHandler(parameters=checked)
         net = nn.Sequential()
         net.add(nn.Dense(3), nn.Lambda(lambda x: x.clip(-5, 5)))  # hides it from the loss
-        assert build(net=net).fit(loader(), None, 2, [spoil, watch]).stop_reason.startswith(reason)
+        assert build(net=net).fit(loader(), None, 2, [spoil, watch]).stop_reason.endswith(reason)
     est = build(val_metrics=Scripted([1, math.inf, 1], "score"))
     history = est.fit(loader(), loader(), 3, handlers.TerminateOnNaNHandler(metrics=True))
     assert history.stop_reason == "validation score was NaN or infinite"

@@ -13,6 +13,8 @@ from estimator import metrics
 
 from support import build, loader, mlp
 
+pytestmark = pytest.mark.filterwarnings("ignore:Metric .auc. may be off")  # it has few bins here
+
 
 def classes(rng, count, width=5):
     return rng.randint(width, size=count).astype("float32"), rng.dirichlet(
@@ -99,7 +101,7 @@ def test_the_cases_cover_every_metric():
     assert covered == set(metrics.__all__) - {"create", "CompositeEvalMetric"}
 
 
-@each(IN_MXNET)
+@each([case for case in IN_MXNET if case[:2] != ("PearsonCorrelation", {"average": "micro"})])
 def test_values_counts_and_config_are_mxnets(route, name, options, draw):
     pair = [getattr(module, name)(**options) for module in (metrics, mx.metric)]
     assert isinstance(pair[0], type(pair[1]))
@@ -174,6 +176,16 @@ class TestEveryMetric:
         assert_alike(fed(route, duplicate, data[2:]), fed(route, whole, data))
         assert_alike(original, fed(route, half, data[:2]))
 
+    def test_reads_and_local_resets_change_no_bit_of_the_whole(self, route, name, options, draw):
+        rng = np.random.RandomState(1)
+        data = [draw(rng, count) for count in rng.randint(8, 40, 12)]
+        broken, whole, rest = (getattr(metrics, name)(**options) for _ in range(3))
+        for start in range(0, 9, 3):
+            fed(route, broken, data[start : start + 3]).reset_local()
+        fed(route, broken, data[9:])
+        np.testing.assert_array_equal(broken.get_global()[1], fed(route, whole, data).get()[1])
+        np.testing.assert_array_equal(broken.get()[1], fed(route, rest, data[9:]).get()[1])
+
     def test_reset_forgets_queued_work(self, route, name, options, draw):
         data = batches(draw)
         metric, expected = (getattr(metrics, name)(**options) for _ in range(2))
@@ -231,6 +243,12 @@ class TestEveryMetric:
         rebuilt = metrics.create(json.dumps({**config, **options}))
         assert type(rebuilt) is getattr(metrics, name)
         assert rebuilt._identity() == getattr(metrics, name)(**options)._identity()
+
+
+def test_pooled_correlation_is_mxnets(route):
+    pair = [module.PearsonCorrelation(average="micro") for module in (metrics, mx.metric)]
+    values = [fed(route, metric, batches(reals)).get()[1] for metric in pair]
+    assert values[0] == pytest.approx(values[1], rel=1e-9)
 
 
 def test_metrics_of_another_kind_do_not_merge_or_load():

@@ -8,6 +8,8 @@ import pytest
 
 from estimator import metrics
 
+from support import python
+
 BY_INDEX = [
     metrics.CrossEntropy,
     metrics.NegativeLogLikelihood,
@@ -148,3 +150,62 @@ def test_a_bad_setting_is_refused(make):
 def test_one_hot_labels_are_not_silently_pooled(route, metric):
     with pytest.raises(ValueError, match="one-hot or multi-label"):
         route.feed(metric(), np.eye(2), np.eye(2))
+
+
+THRESHOLDED = [
+    metrics.BinaryAccuracy,
+    metrics.Precision,
+    metrics.Recall,
+    metrics.Fbeta,
+    lambda **options: metrics.ConfusionMatrix(**{"threshold": 0.5, **options}),
+]
+
+
+@pytest.mark.parametrize("make", THRESHOLDED)
+@pytest.mark.parametrize("threshold", [0.5, 0.58])
+def test_logits_are_noticed_once_or_read_as_logits(route, make, threshold):
+    labels, logits = np.array([1, 1, 1, 0, 0.0]), np.array([0.2, 0.4, 7, -3, -9])
+    expected = route.value(make(threshold=threshold), labels, 1 / (1 + np.exp(-logits)))
+    actual = route.value(make(threshold=threshold, from_logits=True), labels, logits)
+    np.testing.assert_array_equal(actual, expected)
+    route.value(make(threshold=0), labels, logits)
+    misled = make(threshold=threshold)
+    with pytest.warns(UserWarning, match="outside 0 to 1.*from_logits=True") as caught:
+        route.value(misled, labels, logits)
+        route.value(misled, labels, logits)
+    assert sum(each.category is UserWarning for each in caught) == 1
+
+
+def test_auc_warns_when_its_bins_cannot_tell_the_scores_apart(route):
+    with pytest.warns(UserWarning, match="may be off by 0.5"):
+        route.value(metrics.AUC(from_logits=True), [0, 0, 1, 1], [20, 25, 30, 35])
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.parametrize("constant", [0.1, 1e9 + 0.3])
+def test_constant_float64_data_has_no_spread(route, parts, constant):
+    same, varied = np.full(1500, constant), np.linspace(0, 1, 1500)
+    assert route.value(metrics.R2(), same, same + 1e-3, parts) == 0
+    assert route.value(metrics.R2(), same, same, parts) == 1
+    for average in ("macro", "micro"):
+        for pair in ((same, varied), (varied, same)):
+            assert np.isnan(route.value(metrics.PearsonCorrelation(average=average), *pair, parts))
+
+
+def test_a_stray_label_is_named_and_takes_little_memory():
+    code = """
+        import resource, estimator
+        before, matrix = resource.getrusage(0).ru_maxrss, estimator.metrics.ConfusionMatrix()
+        matrix.update([0, 1, 9999], [0, 1, 1])
+        assert matrix.get()[1][9999, 1] == 1
+        print((resource.getrusage(0).ru_maxrss - before) >> 10)
+    """
+    result = python(code=code)
+    assert "If 9999 is a stray label" in result.stderr
+    assert int(result.stdout) < 400  # MB, of the 800 that each copy of the matrix spans
+
+
+@pytest.mark.parametrize("make", [metrics.ConfusionMatrix, metrics.PCC])
+def test_a_matrix_of_too_many_classes_is_refused_at_once(make):
+    with pytest.raises(ValueError, match="up to 16384 classes, and not 50000"):
+        make().update(mx.nd.zeros(2), mx.nd.zeros((2, 50000)))

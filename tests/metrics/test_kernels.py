@@ -172,6 +172,7 @@ def test_vectors(route, rng, width, dtype, power):
     assert route.value(metrics.MeanPairwiseDistance(p=power), *given) == pytest.approx(distance)
 
 
+@pytest.mark.filterwarnings("ignore:Metric .auc. may be off")
 @given(seeds, counts, floats, st.sampled_from([16, 8192]), st.booleans(), st.booleans())
 def test_auc_is_within_its_stated_bound(route, rng, count, dtype, bins, from_logits, two_columns):
     labels = np.arange(count) % 2

@@ -1,0 +1,51 @@
+"""Ties each value of a monitor to the weights that earned it."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+from typing import NamedTuple
+
+from .._mxnet import Handler, Model, trainers
+from .._run import Run, is_ours, traits_of
+
+
+class Measurement(NamedTuple):
+    value: float
+    weights: tuple[int, ...]  # a `weights_mark`
+    verdict: str | None  # for the log; None if it is yet to be compared with the best
+
+
+def weights_mark(model: Model, run: Run) -> tuple[int, ...]:
+    """Changes whenever the run changes the weights."""
+    return run.position.batch, run.updates, run.rollbacks, trainers.updates_taken(model.trainer)
+
+
+def saves_follow_validation(saver: Handler, run: Run) -> bool:
+    """Whether every save by epoch or batch comes just after a validation."""
+    earlier = list(takewhile(lambda each: each is not saver, run.handlers))
+    validators = [each for each in earlier if traits_of(each).role == "validation"]
+    validators = [each for each in validators if traits_of(each).replaces_default]
+
+    def is_covered(period: str) -> bool:
+        theirs = [getattr(each, period, None) for each in validators]
+        own = getattr(saver, period)
+        return not own or any(each and own % each == 0 for each in theirs)
+
+    has_period = bool(saver.epoch_period or saver.batch_period)
+    return has_period and is_covered("epoch_period") and is_covered("batch_period")
+
+
+def is_due(done: int, period: int | None) -> bool:
+    return period is not None and period > 0 and (done + 1) % period == 0
+
+
+def save_is_due(saver: Handler, run: Run) -> bool:
+    """At the event that is under way."""
+    if run.position.batch_in_epoch and not run.position.epoch_closed:
+        return is_due(run.position.batch - 1, saver.batch_period)
+    return is_due(run.epoch, saver.epoch_period)
+
+
+def can_validate(run: Run) -> bool:
+    """Code of the user's own may call `evaluate`."""
+    return any(not is_ours(each) or traits_of(each).validates_on_schedule for each in run.handlers)

@@ -1,0 +1,46 @@
+"""numpy's `.npz`, opened once for all its arrays. `np.load` searches a list for each."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+
+class Archive(Mapping[str, np.ndarray]):
+    def __init__(self, file: Any) -> None:
+        try:
+            self._zip = zipfile.ZipFile(file)
+        except zipfile.BadZipFile as error:
+            raise ValueError(f"it is not a whole archive ({error})") from None
+        self._names = [x.removesuffix(".npy") for x in self._zip.namelist() if x.endswith(".npy")]
+
+    def __enter__(self) -> Archive:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._zip.close()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        with self._zip.open(f"{name}.npy") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    def header(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
+        """The shape and type that an array claims."""
+        npy = np.lib.format
+        try:
+            with self._zip.open(f"{name}.npy") as file:
+                is_old = npy.read_magic(file) == (1, 0)
+                read = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+                shape, _, dtype = read(file)
+        except zipfile.BadZipFile as error:
+            raise ValueError(f"it is not a whole archive ({error})") from None
+        return shape, dtype

@@ -1,0 +1,142 @@
+"""Reads and writes a parameter's value, wherever it lies.
+
+A dense weight lies on each device. A kvstore that updates it has a copy too, and so has an
+optimizer with `multi_precision`. A sparse weight lies in the kvstore alone: the devices hold only
+the rows that they last used. `Parameter.set_data` knows none of this. It discards the kvstore, and
+with it the optimizer's state and every sparse weight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from . import Array, Block, Parameter, Trainer, mx, trainers
+from .arrays import assign, dense, with_all_rows
+from .parameters import arrays_of, is_sparse, trainer_of
+
+_stored_copies: WeakKeyDictionary[Any, dict[int, Array]] = WeakKeyDictionary()
+
+
+def _is_in_store(trainer: Trainer | None, parameter: Parameter) -> bool:
+    return bool(
+        trainer
+        and trainer._update_on_kvstore
+        and trainers.index_of(trainer, parameter) is not None
+        and parameter not in trainer._params_to_init
+    )
+
+
+def _stored_copy(trainer: Trainer, parameter: Parameter) -> Array:
+    """A local kvstore hands its own array only to its updater, so stand in for that once."""
+    store, index = trainer._kvstore, trainers.index_of(trainer, parameter)
+    copies = _stored_copies.setdefault(store, {})
+    if index not in copies:
+        updater, create = store._updater, partial(mx.nd.zeros, stype=parameter._grad_stype)
+        store._set_updater(lambda key, gradient, weights: copies.update({key: weights}))
+        try:
+            store.push(index, [create(x.shape, x.context, x.dtype) for x in parameter._data])
+        finally:
+            store._set_updater(updater)
+    return copies[index]  # type: ignore[index]
+
+
+def device_values(parameter: Parameter) -> list[Array]:
+    """Dense arrays, to be read only: each device's, or the one value of a sparse weight."""
+    if not is_sparse(parameter):
+        return [array.as_nd_ndarray() for array in arrays_of(parameter)]
+    trainer = trainer_of(parameter)
+    if not _is_in_store(trainer, parameter):
+        return [dense(array) for array in arrays_of(parameter)[:1]]
+    on_servers = trainers.updates_on_servers(trainer)
+    return [dense(parameter._reduce() if on_servers else _stored_copy(trainer, parameter))]
+
+
+def distinct_values(parameter: Parameter) -> list[Array]:
+    """Trained weights are mostly alike on every device. Running statistics are each one's own."""
+    trainer = trainer_of(parameter)
+    is_alike = parameter.grad_req != "null" and not (trainer and trainers.devices_differ(trainer))
+    return device_values(parameter)[: 1 if is_alike else None]
+
+
+def host_copies(parameter: Parameter) -> list[Array]:
+    return [array.copyto(mx.cpu()) for array in distinct_values(parameter)]
+
+
+def mean_value(parameter: Parameter) -> Array:
+    """Over its devices, as MXNet saves it, but dense."""
+    return device_values(parameter)[0] if is_sparse(parameter) else parameter._reduce()
+
+
+def show_weights(parameter: Parameter, values: Sequence[Array]) -> None:
+    """Set what a forward pass reads, and no more. The values are used in turn, one a device."""
+    trainer = trainer_of(parameter)
+    if not (is_sparse(parameter) and _is_in_store(trainer, parameter)):
+        _write(arrays_of(parameter), values)
+    elif trainers.updates_on_servers(trainer):
+        raise ValueError(
+            f"The sparse weight {parameter.name} lies on the parameter servers, where MXNet "
+            "cannot replace it. Set it before the trainer's first use."
+        )
+    else:
+        _write([_stored_copy(trainer, parameter)], values)
+
+
+def put_weights(
+    trainer: Trainer | None, weights: Mapping[Parameter, Sequence[Array]], masters: bool = True
+) -> None:
+    """Set every copy of each parameter. The optimizer keeps its state."""
+    for parameter, values in weights.items():
+        if not arrays_of(parameter):
+            _initialise(parameter, values[0])
+        show_weights(parameter, values)
+        for each in {trainer, trainer_of(parameter)} - {None}:
+            is_local = _is_in_store(each, parameter) and not trainers.updates_on_servers(each)
+            if is_local and parameter._differentiable and not is_sparse(parameter):
+                _write([_stored_copy(each, parameter)], values)
+            if masters:
+                _write(trainers.master_copies(each, parameter), values)
+
+
+def _initialise(parameter: Parameter, value: Array) -> None:
+    """As `load_parameters` does, which also finishes a deferred initialisation."""
+    parameter._load_init(value.as_np_ndarray() if mx.is_np_array() else value, None)
+
+
+def _write(targets: Sequence[Array], values: Sequence[Array]) -> None:
+    for index, target in enumerate(targets):
+        value = values[index % len(values)]
+        if target.stype == "row_sparse":  # an optimizer refuses a weight that lacks a row
+            with_all_rows(dense(value).astype(target.dtype, copy=False)).copyto(target)
+        elif target.handle is not value.handle:
+            assign(target, value)
+
+
+def release_sparse(net: Block) -> None:
+    """Free sparse weights from their trainer, for MXNet lets them have only one."""
+    for parameter in filter(is_sparse, net.collect_params().values()):
+        if arrays_of(parameter):
+            _write(arrays_of(parameter), device_values(parameter))
+        parameter._trainer = None
+
+
+@contextmanager
+def safe_to_save(net: Block) -> Iterator[None]:
+    """MXNet writes how many rows a sparse array has before it waits for them, so wait first."""
+
+    def awaited(reduce: Any) -> Array:
+        value = reduce()
+        value.wait_to_read()
+        return value
+
+    sparse = list(filter(is_sparse, net.collect_params().values()))
+    for parameter in sparse:
+        parameter._reduce = partial(awaited, parameter._reduce)
+    try:
+        yield
+    finally:
+        for parameter in sparse:
+            del parameter._reduce

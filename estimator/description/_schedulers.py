@@ -1,0 +1,62 @@
+"""MXNet's schedulers derive some attributes from others. Each figure is described only once."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from .._checks import warn
+from .._mxnet import mx
+from ._edits import check_keys, construct
+
+SCHEDULERS = {
+    name: kind
+    for name, kind in vars(mx.lr_scheduler).items()
+    if isinstance(kind, type) and kind is not mx.lr_scheduler.LRScheduler
+}
+_STORED_AS = {"pwr": "power"}
+
+
+def _made_from(kind: type, attributes: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A new scheduler, and those of the attributes that its constructor took."""
+    names = {_STORED_AS.get(name, name): name for name in inspect.signature(kind).parameters}
+    taken = {name: x for name, x in attributes.items() if name in names}
+    return construct(kind, {names[name]: x for name, x in taken.items()}), taken
+
+
+def attributes_of(scheduler: Any) -> dict[str, Any]:
+    """Its arguments, and whatever else a new one would not have alike."""
+    held = dict(vars(scheduler))
+    if "base_lr_orig" in held:  # then base_lr is only the last rate that it gave
+        held["base_lr"] = held["base_lr_orig"]
+    try:
+        new, taken = _made_from(type(scheduler), held)
+    except ValueError:  # its rate has decayed below where its warm-up began
+        return held
+    return {name: x for name, x in held.items() if name in taken or x != vars(new).get(name, ...)}
+
+
+def build(kind: type, described: dict[str, Any]) -> Any:
+    attributes = dict(described)
+    if "base_lr_orig" in attributes:  # format 1 has every attribute
+        rate = attributes.pop("base_lr_orig")
+        if attributes.get("base_lr", rate) != rate:
+            warn(
+                f"{kind.__name__} starts from its base_lr_orig of {rate}, and not from the "
+                f"base_lr of {attributes['base_lr']}. Remove base_lr_orig to have the latter."
+            )
+        attributes["base_lr"] = rate
+    start = attributes.get("warmup_final_lr", attributes.get("base_lr"))
+    scheduler, _ = _made_from(
+        kind, attributes if start is None else {**attributes, "base_lr": start}
+    )
+    check_keys(kind.__name__, attributes, vars(scheduler))
+    if attributes.get("max_steps", ...) not in (..., getattr(scheduler, "max_steps", None)):
+        raise ValueError("max_steps must be max_update less warmup_steps. Remove max_steps.")
+    for name, value in attributes.items():
+        if isinstance(value, str) and not isinstance(getattr(scheduler, name), str):
+            raise ValueError(f"{name} is the text {value!r}. Write it without quotes.")
+    vars(scheduler).update(attributes)
+    if hasattr(scheduler, "base_lr_orig"):
+        scheduler.base_lr_orig = scheduler.base_lr
+    return scheduler

@@ -1,0 +1,42 @@
+"""A large array in the history, such as a confusion matrix."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._mxnet.arrays import plain
+
+_LARGE = 256
+
+
+class Table(list):
+    """Nested lists, as for any array. It keeps its filled cells too, which are quick to save."""
+
+    def __init__(self, shape: list[int], places: np.ndarray, cells: np.ndarray) -> None:
+        self.packed = {"shape": shape, "places": places, "cells": cells}
+        array = np.zeros(shape, cells.dtype)
+        array.flat[places] = cells
+        super().__init__(array.tolist())
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def as_recorded(value: Any) -> Any:
+    """A Python number, or nested lists of them for an array."""
+    value = value.asnumpy() if hasattr(value, "asnumpy") else value
+    if not (isinstance(value, np.ndarray) and value.size > _LARGE and value.dtype.kind in "iuf"):
+        return plain(value)
+    places = np.flatnonzero(value != 0)
+    return Table(list(value.shape), places, value.flat[places])
+
+
+def packed(value: Any) -> Any:
+    return {"packed table": value.packed} if isinstance(value, Table) else value
+
+
+def unpacked(value: Any) -> Any:
+    is_packed = isinstance(value, dict) and "packed table" in value
+    return Table(**value["packed table"]) if is_packed else value

@@ -1,0 +1,176 @@
+"""A resumed epoch goes on with the samples that it had left, or the user is told why not."""
+
+import contextlib
+import itertools
+import random
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import gluon
+
+from estimator.data import _journal, _source
+
+from support import Buckets, Crash, CrashAt, WithReplacement, build, call, loader, mlp, ours
+
+X, IDS = np.random.RandomState(0).randn(24, 6).astype("float32"), np.arange(24, dtype="float32")
+OTHER_ORDER = "train_data comes in another order"
+
+
+def job(folder, make_data, crash_after=None, epochs=3, period=1, val=None, extra=()):
+    """The samples of each batch trained."""
+    est, seen = build(net=mlp(outputs=24), seed=0), []
+    listed = [
+        ours.CheckpointHandler(folder, batch_period=period, resume_from_checkpoint=True),
+        call("batch_end", lambda est, label, **_: seen.append(label[0].asnumpy().tolist())),
+        call("batch_end", lambda est, **_: np.random.rand() + random.random() < 0),
+        *([] if crash_after is None else [CrashAt(crash_after)]),
+        *extra,
+    ]
+    data = make_data()
+    with contextlib.suppress(Crash):
+        est.fit(data, data if val == "same" else val and val(), epochs, listed)
+    return seen, est.history
+
+
+def indexed(**options):
+    return loader(X, IDS, **{"batch_size": None if "batch_sampler" in options else 4, **options})
+
+
+def in_order(order):
+    return ((X[order[i : i + 4]], IDS[order[i : i + 4]]) for i in range(0, 24, 4))
+
+
+def drawn_lazily(generator=random):
+    left = list(range(24))
+    while left:
+        rows = [left.pop(int(generator.random() * len(left))) for _ in range(4)]
+        yield X[rows], IDS[rows]
+
+
+def counting():
+    passes = itertools.count()
+    return lambda: in_order(np.roll(np.arange(24), next(passes)))
+
+
+def own_generator(seed):
+    generator = random.Random(seed)
+    return lambda: drawn_lazily(generator)
+
+
+class Reversing(gluon.data.DataLoader):
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
+WORKERS = {"num_workers": 2, "thread_pool": True}
+EXACT = {
+    "buckets": lambda: indexed(batch_sampler=Buckets(24, 4)),
+    "buckets with a seeded generator": lambda: indexed(
+        batch_sampler=Buckets(24, 4, random.Random(1))
+    ),
+    "lazy": lambda: indexed(sampler=WithReplacement(24)),
+    "lazy, with processes": lambda: indexed(sampler=WithReplacement(24), num_workers=1),
+    "wrapped": lambda: ours.Batches(indexed(batch_sampler=Buckets(24, 4), **WORKERS)),
+    "wrapped stream": lambda: ours.Batches(indexed(shuffle=True), epoch_length=5),
+    "python's generator": lambda: ours.Batches(drawn_lazily, epoch_length=5),
+    "counts its passes": lambda: ours.Batches(counting()),
+    "own seeded generator": lambda: ours.Batches(own_generator(1)),
+    "auto_reload": lambda: indexed(shuffle=True, auto_reload=True, **WORKERS),
+    "own __iter__": lambda: Reversing(gluon.data.ArrayDataset(X, IDS), 4, shuffle=True),
+    "roll_over": lambda: ours.Batches(mx.io.NDArrayIter(X, IDS, 5, True, "roll_over")),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_the_order_is_the_unbroken_runs_wherever_it_breaks(tmp_path, name):
+    expected, _ = job(tmp_path / "whole", EXACT[name])
+    seen = [x for steps in (2, 4, 3, 3, None) for x in job(tmp_path, EXACT[name], steps)[0]]
+    assert seen == expected
+
+
+@pytest.mark.parametrize("val", ["same", lambda: ours.Batches(drawn_lazily, epoch_length=4)])
+def test_validation_data_goes_on_too(tmp_path, val):
+    def run(folder, steps=None):
+        return job(folder, EXACT["buckets"], steps, val=val)[1]
+
+    run(tmp_path, 8)
+    assert run(tmp_path) == run(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("batching", ["buckets", "single samples"])
+def test_in_another_order_the_epoch_still_has_each_sample_once(tmp_path, batching):
+    class Shuffled(gluon.data.Sampler):
+        def __init__(self, seed):
+            self.generator = random.Random(seed)
+
+        def __iter__(self):
+            return iter(self.generator.sample(range(24), 24))
+
+        def __len__(self):
+            return 24
+
+    def unseen(seed):
+        if batching == "buckets":
+            return lambda: indexed(batch_sampler=Buckets(24, 4, random.Random(seed)), **WORKERS)
+        return lambda: indexed(sampler=Shuffled(seed))
+
+    seen, _ = job(tmp_path, unseen(1), 8)
+    for seed, steps in ((2, 2), (3, None)):
+        with pytest.warns(RuntimeWarning, match="samples that it had left.*state_dict"):
+            seen += job(tmp_path, unseen(seed), steps)[0]
+    assert np.sort(np.reshape(seen, (3, 24))).tolist() == [IDS.tolist()] * 3
+
+
+@pytest.mark.parametrize("steps", [4, 6, 8, 12])
+def test_a_generator_that_cannot_be_seen_is_noticed(tmp_path, steps):
+    job(tmp_path, lambda: ours.Batches(own_generator(1)), steps)
+    with pytest.warns(RuntimeWarning, match=OTHER_ORDER):
+        job(tmp_path, lambda: ours.Batches(own_generator(2)))
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [lambda: loader(X[::-1], IDS, batch_size=4), lambda: indexed(batch_size=3)],
+    ids=["other samples", "other batch size"],
+)
+def test_data_that_has_changed_in_mid_epoch_is_noticed(tmp_path, changed):
+    job(tmp_path, indexed, 8)
+    with pytest.warns(RuntimeWarning, match=OTHER_ORDER):
+        job(tmp_path, changed)
+
+
+def test_past_the_limit_of_marks_the_user_is_told(tmp_path, monkeypatch):
+    monkeypatch.setattr(_journal, "MAX_MARKS", 2)
+    job(tmp_path, EXACT["lazy"], 11)
+    with pytest.warns(RuntimeWarning, match="could not record in full"):
+        job(tmp_path, EXACT["lazy"])
+
+
+def test_earlier_passes_give_up_their_marks_to_the_one_under_way(tmp_path, monkeypatch):
+    monkeypatch.setattr(_journal, "MAX_MARKS", 6)
+    seen = job(tmp_path, EXACT["lazy"], 15)[0] + job(tmp_path, EXACT["lazy"])[0]
+    assert seen == job(tmp_path / "whole", EXACT["lazy"])[0]
+
+
+def test_long_passes_are_only_begun_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(_source, "_BATCHES_REPLAYED", 5)
+    made = []
+
+    def data():
+        source = counting()
+        return ours.Batches(lambda: (made.append(1) or batch for batch in source()))
+
+    seen, _ = job(tmp_path, data, 14)
+    made.clear()
+    seen += job(tmp_path, data)[0]
+    assert len(made) == 1 + 1 + 6
+    assert seen == job(tmp_path / "whole", data)[0]
+
+
+@pytest.mark.parametrize("name", ["buckets", "python's generator", "own seeded generator"])
+def test_one_process_can_go_on_with_the_same_data_object(tmp_path, name):
+    expected, _ = job(tmp_path / "whole", EXACT[name])
+    data = EXACT[name]()
+    seen = [x for epochs in (1, 2, 3) for x in job(tmp_path, lambda: data, epochs=epochs)[0]]
+    assert seen == expected

@@ -1,0 +1,139 @@
+"""The folder is the user's too, and may lie on any file system."""
+
+import errno
+import os
+import shutil
+import stat
+import subprocess
+import sys
+
+import pytest
+
+from estimator import handlers, metrics
+
+from support import (
+    assert_same_weights,
+    build,
+    checkpoint_names,
+    environment,
+    loader,
+    mlp,
+    ours,
+)
+
+
+def job(folder, epochs, *extra, kind=ours.CheckpointHandler, **options):
+    est = build(net=mlp(hybrid=True))
+    saver = kind(folder, max_checkpoints=1, resume_from_checkpoint=True, **options)
+    est.fit(loader(), loader(), epochs, [saver, *extra])
+    return est
+
+
+def test_rotation_leaves_the_users_files(tmp_path):
+    job(tmp_path, 1)
+    (name,) = checkpoint_names(tmp_path)
+    mine = [
+        f"{name}{end}" for end in (".params.bak", " (copy).params", "-keep.params", "_notes.txt")
+    ]
+    mine.append("model-epoch0batch1.params")
+    for each in mine:
+        shutil.copy(tmp_path / f"{name}.params", tmp_path / each)
+    job(tmp_path, 3)
+    assert set(mine) < set(os.listdir(tmp_path))
+    assert not (tmp_path / f"{name}.params").exists()
+
+
+def test_rotation_takes_the_files_that_a_subclass_wrote(tmp_path):
+    class WithNotes(ours.CheckpointHandler):
+        def _save_params_and_trainer(self, est, file_prefix):
+            super()._save_params_and_trainer(est, file_prefix)
+            (tmp_path / f"{file_prefix}.notes").touch()
+
+    job(tmp_path, 2, kind=WithNotes)
+    job(tmp_path, 3, kind=WithNotes)
+    assert [path.stem for path in tmp_path.glob("*.notes")] == checkpoint_names(tmp_path)
+
+
+@pytest.mark.parametrize("code", ["ENOLCK", "EOPNOTSUPP", "ENOSYS", "EINVAL", "EBADF"])
+def test_a_file_system_without_locks_or_folder_sync_will_do(tmp_path, monkeypatch, code):
+    def refuse(*args):
+        raise OSError(getattr(errno, code), code)
+
+    def fsync(descriptor, real=os.fsync):
+        (refuse if stat.S_ISDIR(os.fstat(descriptor).st_mode) else real)(descriptor)
+
+    job(tmp_path, 1)  # which leaves its lock file
+    monkeypatch.setattr("fcntl.flock", refuse)
+    monkeypatch.setattr(os, "fsync", fsync)
+    job(tmp_path, 2)
+    assert_same_weights(job(tmp_path, 3), job(tmp_path / "whole", 3))
+
+
+def test_a_folder_of_links_resumes_and_their_targets_are_untouched(tmp_path):
+    options = {"monitor": "validation loss", "save_best": True}
+    job(tmp_path / "store", 1, **options)
+    (tmp_path / "links").mkdir()
+    before = {path: (path.read_bytes(), path.stat().st_ino) for path in tmp_path.glob("store/*")}
+    for path in before:
+        (tmp_path / "links" / path.name).symlink_to(path)
+    resumed = job(tmp_path / "links", 3, **options)
+    assert any("resumed" in line for line in resumed.lines)
+    assert_same_weights(resumed, job(tmp_path / "whole", 3, **options))
+    assert {x: (x.read_bytes(), x.stat().st_ino) for x in tmp_path.glob("store/*")} == before
+
+
+def test_a_child_that_outlives_a_killed_run_does_not_hold_the_lock(tmp_path):
+    code = f"""if True:
+        import os, sys, support
+        def fork_and_die(est):
+            if os.fork():
+                os.kill(os.getpid(), 9)
+            print(flush=True)
+            sys.stdin.read()
+            os._exit(0)
+        saver = support.ours.CheckpointHandler({str(tmp_path)!r})
+        dying = support.call("epoch_begin", fork_and_die)
+        support.build().fit(support.loader(), None, 1, [saver, dying])
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], env=environment(), **pipes) as process:
+        assert process.stdout.readline() and process.wait() == -9
+        job(tmp_path, 1)
+    assert checkpoint_names(tmp_path)
+
+
+@pytest.mark.parametrize("option", [{"save_best": True}, {"keep_best": 2}], ids=str)
+def test_a_best_that_can_never_be_saved_is_an_error(tmp_path, option):
+    est, options = build(), {"monitor": "validation loss", **option}
+    with pytest.raises(ValueError, match="can never save, as the handler has no period"):
+        est.fit(
+            loader(), loader(), 1, ours.CheckpointHandler(tmp_path, epoch_period=None, **options)
+        )
+    with pytest.raises(ValueError, match="can never save, as nothing measures validation loss"):
+        est.fit(loader(), None, 1, ours.CheckpointHandler(tmp_path, **options))
+    assert est.trainer.optimizer.num_update == 0
+    with pytest.warns(RuntimeWarning, match="No best model was saved"):
+        est.fit(loader(), loader(), 2, ours.CheckpointHandler(tmp_path, epoch_period=5, **options))
+
+
+def test_the_best_by_a_functions_value_has_the_weights_that_it_saw(tmp_path):
+    size = handlers.on("batch_end", 3, name="size")(lambda est: est.net[1].bias.data().norm())
+    options = {"monitor": "size", "mode": "max"}
+    stopper = handlers.EarlyStoppingHandler(patience=9, restore_best=True, **options)
+    est = job(tmp_path, 2, size, stopper, save_best=True, **options)
+    best = max(est.history["size"])
+    assert size(est).asscalar() == best
+    est.fit(loader(), epochs=1)
+    est.load_checkpoint(tmp_path, "best")
+    assert size(est).asscalar() == best
+
+
+def test_a_large_confusion_matrix_costs_a_checkpoint_what_it_holds(tmp_path):
+    def run(folder, epochs):
+        est = build(net=mlp(outputs=600), train_metrics=metrics.ConfusionMatrix())
+        saver = ours.CheckpointHandler(folder, batch_period=3, resume_from_checkpoint=True)
+        return est.fit(loader(), loader(), epochs, saver)
+
+    run(tmp_path, 2)
+    assert run(tmp_path, 3) == run(tmp_path / "whole", 3)
+    assert max(path.stat().st_size for path in tmp_path.glob("model*")) < 100_000
