@@ -172,6 +172,15 @@ class WithReplacement(gluon.data.Sampler):
         return (np.random.randint(self.samples) for _ in range(self.samples))
 
 
+class Tempered(gluon.loss.SoftmaxCrossEntropyLoss):
+    def __init__(self):
+        super().__init__()
+        self.scale = self.params.get("scale", shape=(1, 1), init="ones")
+
+    def hybrid_forward(self, F, pred, label, scale):
+        return super().hybrid_forward(F, F.broadcast_mul(pred, scale), label)
+
+
 class Scripted(mx.metric.EvalMetric):
     """Has the next of `values` after each reset that is followed by an update."""
 

@@ -9,7 +9,7 @@ from mxnet import gluon
 from estimator import constraints, handlers
 from estimator.description import describe, rebuild, register
 
-from support import arrays, assert_same_weights, build, cpus, loader, mlp, ours, seed_all
+from support import Tempered, arrays, assert_same_weights, build, cpus, loader, mlp, ours, seed_all
 
 LOSS = gluon.loss.SoftmaxCrossEntropyLoss()
 
@@ -206,14 +206,6 @@ def test_the_sigmoid_losss_default_accuracy_is_kept():
 
 
 def test_a_losss_own_parameters_are_trained_again():
-    class Tempered(gluon.loss.SoftmaxCrossEntropyLoss):
-        def __init__(self):
-            super().__init__()
-            self.scale = self.params.get("scale", shape=(1, 1), init="ones")
-
-        def hybrid_forward(self, F, pred, label, scale):
-            return super().hybrid_forward(F, F.broadcast_mul(pred, scale), label)
-
     est = build(loss=Tempered())
     est.loss.initialize()
     trained = [*est.net.collect_params().values()][1:]  # as many in all as the net has
@@ -222,3 +214,14 @@ def test_a_losss_own_parameters_are_trained_again():
     again.fit(loader(), epochs=1)
     assert again.loss.scale.data().asscalar() != 1
     assert again.net[0].weight not in again.trainer._params
+
+
+def test_a_format_1_scheduler_that_has_run_is_no_edit():
+    def as_format_1(parts, **edits):
+        scheduler_in(parts).update(vars(est.trainer.optimizer.lr_scheduler), **edits)
+
+    est = scheduled("CosineScheduler")
+    est.fit(loader(), epochs=1)
+    assert rates(edited(est, as_format_1)[0]) == rates(scheduled("CosineScheduler"))
+    with pytest.warns(UserWarning, match="starts from its base_lr_orig of 0.1"):
+        edited(est, lambda parts: as_format_1(parts, base_lr=0.01))

@@ -141,3 +141,45 @@ def test_a_metric_whose_sum_is_nan_does_stop_it():
     watch = handlers.TerminateOnNaNHandler(metrics=True)
     history = build(train_metrics=Hits()).fit(loader(), None, 2, [spoil, watch])
     assert history.stop_reason == "training hits was NaN or infinite"
+
+
+def test_a_value_that_a_metric_calls_loss_does_not_replace_the_loss():
+    history = build(train_metrics=Hits(lambda n: ("loss", n))).fit(loader(), epochs=1)
+    assert history["training loss (2)"] == [32] and history["training loss"][0] < 2
+
+
+def test_a_misspelt_member_of_a_metric_is_an_error():
+    est = build(val_metrics=Hits(lambda n: {"miou": n}))
+    with pytest.raises(ValueError, match="No metric is named 'validation hits.mIoU'.*hits.miou"):
+        est.fit(loader(), loader(), 1, handlers.ThresholdHandler("validation hits.mIoU", 1, "max"))
+
+
+def test_a_series_that_format_1_has_without_its_role_goes_on_under_it():
+    history = ours.History()
+    history._load({"top1": {"values": [1], "epochs": [0], "batches": [4]}})
+    history._add_aliases({"top1": "training top1"})
+    history._record("training top1", 2, 1, 8)
+    assert dict(history) == {"training top1": [1, 2]} and history["top1"] == [1, 2]
+
+
+@pytest.mark.parametrize("base", [mx.metric.PCC, Hits])
+def test_sums_that_cannot_be_banked_are_told(base):
+    class Own(base):
+        def update(self, labels, preds):
+            super().update(labels, preds) if base is mx.metric.PCC else self.count()
+
+        def count(self):
+            self.sum_metric, self.num_inst = {"a": 1}, self.num_inst + 1
+
+        def get(self):
+            return self.name, self.num_inst
+
+    with pytest.warns(UserWarning, match="which has no get_global of its own"):
+        build(train_metrics=Own()).fit(loader(), None, 1, resetting(3))
+
+
+def test_a_frozen_mask_of_infinities_is_no_divergence():
+    net = mlp()
+    net.params.get("mask", grad_req="null", shape=(2,), init=mx.init.Constant(-np.inf))
+    history = build(net=net).fit(loader(), None, 2, handlers.TerminateOnNaNHandler())
+    assert history.stop_reason == "reached the limit of 2 epochs"

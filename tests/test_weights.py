@@ -295,3 +295,24 @@ def test_loading_keeps_the_optimizers_state(tmp_path, contexts, store, by):
         est.fit(loader(), epochs=1)
         runs.append(est)
     assert_same_weights(*runs)
+
+
+def test_keras_3s_layers_go_to_those_of_their_kind(tmp_path):
+    net = ready()
+    expected = {k: np.random.rand(*x.shape).astype("f") for k, x in values(net).items()}
+    kinds = {"0": "dense", "1": "batch_normalization", "2": "dense_1"}
+    with h5py.File(tmp_path / "m.weights.h5", "w") as file:
+        for name, array in expected.items():
+            group = file.require_group(f"layers/{kinds[name[0]]}/vars")
+            group[str(len(group))] = array.T
+    load(net, tmp_path / "m.weights.h5", layout="tensorflow")
+    assert_same_weights(expected, values(net))
+
+
+def test_an_order_that_is_only_that_of_the_alphabet_is_doubted(tmp_path):
+    net = nn.Sequential()
+    net.add(*(nn.Dense(6, in_units=6, use_bias=False) for _ in "qkv"))
+    stored = {f"{name}.weight": np.ones((6, 6), "f") for name in "qkv"}
+    safetensors.numpy.save_file(stored, tmp_path / "w.safetensors")
+    with pytest.warns(UserWarning, match="k.weight and q.weight would fit in each other's place"):
+        load(ready(net), tmp_path / "w.safetensors", match="order")

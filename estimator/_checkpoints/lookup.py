@@ -82,6 +82,7 @@ def load(
             checkpoint.name,
         )
     saved.apply()
+    saved.apply_to_loss()
     return checkpoint.name
 
 

@@ -12,7 +12,8 @@ from .._run import Run, is_ours, traits_of
 class Measurement(NamedTuple):
     value: float
     weights: tuple[int, ...]  # a `weights_mark`
-    verdict: str | None  # for the log; None if it is yet to be compared with the best
+    is_judged: bool = False  # it has been compared with the best
+    verdict: str = ""  # which is yet to be logged
 
 
 def weights_mark(model: Model, run: Run) -> tuple[int, ...]:
@@ -46,6 +47,17 @@ def save_is_due(saver: Handler, run: Run) -> bool:
     return is_due(run.epoch, saver.epoch_period)
 
 
+def comes_round(handler: Handler, run: Run) -> bool:
+    """Whether one of its periods may be reached before the run's limit."""
+    limits = run.handlers.limits(run)
+    ends = limits.epochs, limits.last_batch(run.position, run.source.length())
+    pairs = zip((handler.epoch_period, handler.batch_period), ends)
+    return any(period and (end is None or period <= end) for period, end in pairs)
+
+
 def can_validate(run: Run) -> bool:
     """Code of the user's own may call `evaluate`."""
-    return any(not is_ours(each) or traits_of(each).validates_on_schedule for each in run.handlers)
+    return any(
+        not is_ours(each) or (traits_of(each).validates_on_schedule and comes_round(each, run))
+        for each in run.handlers
+    )

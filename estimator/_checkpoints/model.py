@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from .._io import params_file
+from .._io import codec, params_file
+from .._io.npz import Archive
 from .._mxnet import Array, Context, Model, NDArray, Trainer, mx, trainers
 from .._mxnet.arrays import arrays_in
-from .._mxnet.parameters import structural_names, trainer_parameters
+from .._mxnet.parameters import own_parameters, structural_names, trainer_parameters
 from .._mxnet.values import put_weights
-from .store import PARAMS, STATES, Checkpoint, Damaged
+from .store import ARRAYS, PARAMS, STATES, Checkpoint, Damaged
 
 
 def manifest_entries(model: Model) -> dict[str, Any]:
@@ -77,6 +78,20 @@ class SavedModel:
             put_weights(trainer, {parameters[name]: [x] for name, x in values.items()})
         if self._indices is not None:
             self._apply_optimizer(trainer, self._indices)
+
+    def apply_to_loss(self) -> None:
+        """Its parameters are not in MXNet's files. Those that this loss has too are loaded."""
+        manifest, model = self._checkpoint.manifest or {}, self._model
+        saved = manifest.get("loss_weights") or (manifest.get("workers") or [{}])[0].get(
+            "weights", {}
+        )
+        parameters = own_parameters(model.net, model.loss)
+        if wanted := {k: x for k, x in saved.items() if k.startswith("loss:") and k in parameters}:
+            with Archive(self._checkpoint.files[ARRAYS]) as arrays:
+                for name, values in codec.decode(wanted, arrays).items():
+                    if not params_file.misfit(parameters[name], values[0].shape, values[0].dtype):
+                        weights = {parameters[name]: list(map(params_file.as_mxnet, values))}
+                        put_weights(model.trainer, weights, masters=self._indices is None)
 
     def _refuse(self, what: str, differences: list[str]) -> None:
         if differences:

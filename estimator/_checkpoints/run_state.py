@@ -27,6 +27,7 @@ from .._mxnet.parameters import (
     apply_settings,
     arrays_of,
     gradients_of,
+    own_parameters,
     settings_of,
     structural_names,
     trainer_parameters,
@@ -48,10 +49,12 @@ class Script:
 
     parameters: Settings
     optimizer: trainer_state.Settings
+    updates: dict[Any, int]  # that each of the other trainers had taken
 
     @classmethod
-    def of(cls, model: Model) -> Script:
-        return cls(parameter_settings(model), trainers.settings(model.trainer))
+    def of(cls, model: Model, run: Run) -> Script:
+        updates = {x: trainers.updates_taken(x) for x in trainer_state.other_trainers(model, run)}
+        return cls(parameter_settings(model), trainers.settings(model.trainer), updates)
 
 
 def capture(model: Model, run: Run, script: Script) -> dict[str, Any]:
@@ -68,7 +71,7 @@ def capture(model: Model, run: Run, script: Script) -> dict[str, Any]:
         "trainers": _saveable(
             {
                 "trainer": trainer_state.capture_own(model),
-                **trainer_state.capture_others(model, run),
+                **trainer_state.capture_others(model, run, script.updates),
             }
         ),
         "metrics": {name: _metric_state(metric) for name, metric in _metrics(model, run)},
@@ -102,6 +105,12 @@ def capture_weights(
         if arrays_of(parameter) and not sent_by_first:
             weights[name] = [array.asnumpy() for array in distinct_values(parameter)]
     return weights
+
+
+def loss_weights(model: Model) -> dict[str, list[np.ndarray]]:
+    parameters = own_parameters(model.net, model.loss).items()
+    own = {name: p for name, p in parameters if name.startswith("loss:") and arrays_of(p)}
+    return {name: [x.asnumpy() for x in distinct_values(p)] for name, p in own.items()}
 
 
 def differing(weights: dict[str, list[np.ndarray]], params: Path) -> dict[str, list[np.ndarray]]:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import inspect
+import logging
+from collections import deque
+from contextlib import suppress
+from itertools import islice
+from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
-from .._checks import warn
+from .._checks import is_from_package, warn
 from .._io.params_file import misfit
 from .._mxnet import Model, Trainer, mx, trainers
-from .._mxnet.parameters import arrays_of, own_parameters, trainer_of, trainer_parameters
+from .._mxnet.parameters import arrays_of, trainer_of, trainer_parameters
 from .._mxnet.values import distinct_values, put_weights
 from .._run import Run, is_ours, traits_of
 
@@ -18,6 +23,9 @@ Settings = dict[str, dict[str, Any]]  # by part of the trainer
 # These change by themselves as an optimizer runs.
 _PROGRESS = {"num_update", "rescale_grad", "m_schedule", "lbmult", "adaptive", "admult"}
 _left_by_last_run: WeakKeyDictionary[Trainer, Settings] = WeakKeyDictionary()
+_in_use: WeakSet[Trainer] = WeakSet()
+_OBJECTS_SEARCHED = 2000
+_NOT_SEARCHED = (type, ModuleType, logging.Logger)
 
 
 def capture_own(model: Model) -> dict[str, Any]:
@@ -49,24 +57,47 @@ def _by_index(names: list[str], table: dict[str, Any]) -> dict[int, Any]:
     return {index: table[name] for index, name in enumerate(names) if name in table}
 
 
-def _other_trainers(model: Model, run: Run) -> list[Trainer]:
-    """Those over the net's or the loss's parameters, and those that the run's parts hold."""
-    found = [trainer_of(each) for each in own_parameters(model.net, model.loss).values()]
-    for holder in (model, getattr(model, "batch_processor", None), *run.handlers):
-        found += _held_by(holder)
-    others = (each for each in found if isinstance(each, mx.gluon.Trainer))
-    return [each for each in dict.fromkeys(others) if each is not model.trainer]
+def other_trainers(model: Model, run: Run) -> list[Trainer]:
+    """Those that the run's parts refer to, by their attributes, their blocks or their functions."""
+    roots = [model, getattr(model, "batch_processor", None), *run.handlers]
+    queue, seen, found = deque(roots), {id(each) for each in roots}, []
+    while queue and len(seen) < _OBJECTS_SEARCHED:
+        value = queue.popleft()
+        if isinstance(value, mx.gluon.Trainer):
+            found.append(value)
+        elif isinstance(value, mx.gluon.Block):
+            found += map(trainer_of, value.collect_params().values())
+        elif not is_from_package(value) or any(value is each for each in roots):
+            members = [x for x in _members(value) if id(x) not in seen]
+            seen.update(map(id, members))
+            queue += members
+    return [each for each in dict.fromkeys(found) if each not in (None, model.trainer)]
 
 
-def _held_by(holder: object) -> Iterator[Any]:
-    for value in getattr(holder, "__dict__", {}).values():
-        members = list(value.values()) if isinstance(value, dict) else value
-        yield from members[:100] if isinstance(members, (list, tuple)) else [members]
+def _members(value: Any) -> list[Any]:
+    if isinstance(value, (dict, list, tuple)):
+        members = list(islice(value.values() if isinstance(value, dict) else value, 20))
+    elif inspect.isfunction(value):
+        members = [value.__globals__.get(name) for name in value.__code__.co_names]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # it is empty
+                members.append(cell.cell_contents)
+    elif isinstance(value, _NOT_SEARCHED) or type(value).__module__.startswith("mxnet."):
+        members = []
+    else:
+        methods = () if is_from_package(value) else vars(type(value)).values()
+        members = [*getattr(value, "__dict__", {}).values(), *filter(inspect.isfunction, methods)]
+    return [each for each in members if not isinstance(each, (str, int, float, type(None)))]
 
 
-def capture_others(model: Model, run: Run) -> dict[str, Any]:
+def capture_others(model: Model, run: Run, updates_before: dict[Trainer, int]) -> dict[str, Any]:
+    """A trainer that takes no step in the run, as one for pretraining, is no part of it."""
     states: dict[str, Any] = {}
-    for trainer in filter(trainers.updates_taken, _other_trainers(model, run)):
+    for trainer in other_trainers(model, run):
+        if trainers.updates_taken(trainer) != updates_before.get(trainer, 0):
+            _in_use.add(trainer)
+        if trainer not in _in_use:
+            continue
         parameters = trainer_parameters(model, trainer)
         names = list(parameters)
         foreign = {n: p for n, p in parameters.items() if n.startswith("other:") and arrays_of(p)}
@@ -86,7 +117,7 @@ def capture_others(model: Model, run: Run) -> dict[str, Any]:
 
 
 def restore_others(model: Model, run: Run, saved: dict[str, Any]) -> None:
-    candidates = _other_trainers(model, run)
+    candidates = other_trainers(model, run) if saved else []
     for state in saved.values():
         trainer = next((each for each in candidates if _fits(model, each, state)), None)
         if trainer is None:

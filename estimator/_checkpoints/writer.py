@@ -53,7 +53,7 @@ class _Writers(Saves):
     """Handlers of one run share a folder's lock, so that one can save by epoch and one by batch."""
 
     def __init__(self, model: Model, run: Run) -> None:
-        self.script = Script.of(model)
+        self.script = Script.of(model, run)
         if run.active:
             run.resources.callback(lambda: trainer_state.note_end_of_run(model.trainer))
             for source in (run.source, *run_state.validation_sources(run)):
@@ -105,6 +105,10 @@ class Writer:
         content = {**self._stage(model, name), "score": score} if writes else {}
         save = _Save(model, run, content, run.position.batch, context, expired)
         if not (run.active and self.store.numbers(name)):  # no run resumes from its state
+            if writes and (weights := run_state.loss_weights(model)):
+                encoder = codec.Encoder()
+                content["loss_weights"] = encoder.encode(weights)
+                self.store.stage(name, ARRAYS, lambda path: _save_arrays(path, encoder.arrays))
             self._conclude(name, save, None)
             return
         if writes and context.watched and not context.background:  # they may expect MXNet's files
@@ -182,7 +186,11 @@ class Writer:
                     state["weights"] = encoder.encode(run_state.differing(weights, params))
             if states:
                 self.store.stage(name, ARRAYS, lambda path: _save_arrays(path, encoder.arrays))
-            suffixes = [PARAMS, STATES, ARRAYS] if states else [PARAMS, STATES]
+            suffixes = (
+                [PARAMS, STATES, ARRAYS]
+                if states or "loss_weights" in content
+                else [PARAMS, STATES]
+            )
             self.store.commit(name, {**content, "workers": encoded}, suffixes)
 
         self._run(write, background, name)

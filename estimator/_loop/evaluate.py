@@ -58,6 +58,7 @@ def evaluate(
 @contextmanager
 def _under_way(run: Run, evaluation: Evaluation) -> Iterator[None]:
     outer, run.evaluation = run.evaluation, evaluation
+    run.evaluations += 1
     try:
         yield
     finally:

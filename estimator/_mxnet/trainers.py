@@ -164,7 +164,12 @@ def tunable_parts(trainer: Trainer) -> dict[str, Any]:
         "scheduler": trainer.optimizer.lr_scheduler,
         "loss_scaler": loss_scaler(trainer),
     }
-    return {name: part for name, part in parts.items() if hasattr(part, "__dict__")}
+    parts = {name: part for name, part in parts.items() if hasattr(part, "__dict__")}
+    for name, held in vars(parts["scheduler"]).items() if "scheduler" in parts else ():
+        for index, inner in enumerate(held if isinstance(held, (list, tuple)) else [held]):
+            if isinstance(inner, mx.lr_scheduler.LRScheduler):  # as a warm-up wraps one
+                parts[f"scheduler.{name}.{index}"] = inner
+    return parts
 
 
 def _is_setting(value: Any) -> bool:

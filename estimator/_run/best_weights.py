@@ -7,7 +7,7 @@ from typing import Any
 
 from .._mxnet import Model, mx
 from .._mxnet.arrays import map_arrays
-from .._mxnet.parameters import arrays_of, structural_names
+from .._mxnet.parameters import all_parameters, arrays_of, own_parameters
 from .._mxnet.values import host_copies, put_weights
 from .monitor import Monitor
 from .state import Run
@@ -35,12 +35,12 @@ class BestWeights:
                 self._take(model, value)
 
     def restore(self, model: Model, run: Run) -> None:
-        parameters = structural_names(model.net)
+        parameters = all_parameters(model)
         put_weights(model.trainer, {parameters[k]: v for k, v in self._weights.items()})
         run.rollbacks += bool(self._weights)
 
     def _take(self, model: Model, value: float) -> None:
-        parameters = structural_names(model.net).items()
+        parameters = own_parameters(model.net, model.loss).items()
         self._weights = {name: host_copies(p) for name, p in parameters if arrays_of(p)}
         self._value = value
 

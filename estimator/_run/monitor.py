@@ -65,6 +65,7 @@ class Monitor:
         self.name: str = target if isinstance(target, str) else str(target.name)
         self._tracked = self._live = self._scheduled = False
         self.needs_validation = False
+        self._is_member = False  # one of several values that a metric gives
         self._seen = (0, "")
         self._measured = False
         if self._metric is not None:
@@ -101,6 +102,7 @@ class Monitor:
             if self.target not in known and not stems:
                 names = list(dict.fromkeys(x.removesuffix(".") for x in known))
                 raise ValueError(no_such_name(self.target, names))
+            self._is_member = self.target not in known
             self._metric = known.setdefault(self.target, known[stems[0]] if stems else None)
         else:
             names = [name for name, metric in known.items() if metric is self.target]
@@ -117,6 +119,11 @@ class Monitor:
         self._settle_direction()
         self._measured = False
         self._seen = self._mark(run)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it is a training metric, whose value comes of many steps' weights."""
+        return self._live
 
     def value_among(self, values: Mapping[str, Any], tracker: Tracker | None) -> float | None:
         """Its value, if it is one of these, which have just been measured on the net's weights."""
@@ -176,6 +183,8 @@ class Monitor:
         if not readings:
             return None
         by_name = {in_role(name, self.name.partition(" ")[0]): x for name, x in readings}
+        if self._is_member and self.name not in by_name:
+            raise ValueError(no_such_name(self.name, by_name))
         value = plain(by_name.get(self.name, readings[0][1]))
         return value if has_data(self._metric, value, whole) else None
 

@@ -22,6 +22,7 @@ from ..metrics._registry import built_in_kind, is_built_in
 Readings = list[tuple[str, Any]]
 # Where a metric of the user's own keeps what `reset_local` has taken from each of its counts.
 BANKED = {"sum_metric": "_banked_sum_metric", "num_inst": "_banked_num_inst"}
+_PLAIN_RESETS = ("EvalMetric.reset_local", "Pooled.reset_local")
 
 
 def named_values(metric: Metric) -> Readings:
@@ -49,7 +50,9 @@ def _named(metric: Metric, result: Any) -> Readings:
 
 def _count(metric: Metric, name: str) -> Any:
     count = getattr(metric, name, 0)
-    return np.sum(plain(count)) if count is not None else 0
+    return (
+        len(count) if isinstance(count, Mapping) else np.sum(plain(0 if count is None else count))
+    )
 
 
 def has_data(metric: Metric, value: Any, whole: bool = False) -> bool:
@@ -79,10 +82,12 @@ def _read_whole(twin: Metric) -> Readings:
     if _is_users(twin, "get_global") or (keeps_globals and not _is_users(twin, "get")):
         twin._has_global_stats = True
         return _named(twin, twin.get_global())
-    if _is_users(twin, "reset_local"):
+    clears_counts_only = type(twin).reset_local.__qualname__ in _PLAIN_RESETS
+    if not clears_counts_only or getattr(twin, BANKED["sum_metric"]) is None:
         warn(
             f"A handler has called reset_local on the metric {twin.name!r}, which has no "
-            "get_global, so the history lacks the earlier part of its epoch. Give it one."
+            "get_global of its own, so the history lacks the earlier part of its epoch. "
+            "Give it one."
         )
         return named_values(twin)
     for name in BANKED:
@@ -140,7 +145,10 @@ def _wrapped(kind: type, name: str, noticing: Callable[..., Any]) -> Iterator[No
 
 def _with_banked(metric: Metric, name: str) -> Any:
     count = plain(getattr(metric, name, None))
-    return 0 if count is None else np.add(vars(metric)[BANKED[name]], count).tolist()
+    try:
+        return 0 if count is None else np.add(vars(metric)[BANKED[name]], count).tolist()
+    except (TypeError, ValueError):  # it keeps something other than numbers there
+        return None if name == "sum_metric" else 1
 
 
 def _reset(metric: Metric, reset: Callable[[], Any]) -> Any:

@@ -75,6 +75,7 @@ class Run:
     position: Position = field(default_factory=Position)
     epoch: int = 0  # that events belong to; during epoch_end, the position has moved on
     updates: int = 0  # of the weights, by our own step
+    evaluations: int = 0
     rollbacks: int = 0  # of the weights, to earlier ones
     stop: Stop | None = None
     resume: Resume = field(default_factory=Resume)

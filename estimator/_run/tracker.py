@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import string
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -161,9 +161,11 @@ class Tracker:
         readings: dict[str, tuple[Any, Any]] = {}
         for metric in self.metrics:
             for name, value in read(metric, whole=True):
-                unique = self._unique(name, readings)
+                lacks_role = self.role in ROLES and not name.startswith(f"{self.role} ")
+                ours = [each.name for each in self.history_only] * lacks_role
+                unique = self._unique(name, [*readings, *ours])
                 readings[unique] = metric, as_recorded(value)
-                if self.role in ROLES and not name.startswith(f"{self.role} "):
+                if lacks_role:
                     self.aliases.setdefault(name, unique)
         for metric in self.history_only:
             name, value = metric.get()
@@ -188,7 +190,7 @@ class Tracker:
             names.setdefault(metric.name, metric)
         return names
 
-    def _unique(self, name: str, taken: Mapping[str, Any]) -> str:
+    def _unique(self, name: str, taken: Collection[str]) -> str:
         unique = name = in_role(name, self.role)
         count = 1
         while unique in taken:

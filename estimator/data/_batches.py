@@ -24,8 +24,7 @@ class Batches:
     """
 
     def __init__(self, source: Any, *, epoch_length: int | None = None) -> None:
-        iterable = yields_batches(source)
-        if not (iterable or callable(source)):
+        if not (yields_batches(source) or callable(source)):
             raise ValueError(
                 f"Batches needs something that yields batches, but got a {type(source).__name__}. "
                 "For whole arrays, use gluon.data.DataLoader(gluon.data.ArrayDataset(x, y), ...)."
@@ -34,7 +33,6 @@ class Batches:
         self.epoch_length = epoch_length
         if epoch_length is not None:
             self.epoch_length = check_count("epoch_length", epoch_length)
-        self._call = not iterable
         self._passes: Any = None  # a `Source` of them
         self._stream: Iterator[Any] | None = None
         self._streamed = 0  # in this pass
@@ -47,7 +45,7 @@ class Batches:
     def __len__(self) -> int:
         if self.epoch_length is not None:
             return self.epoch_length
-        if self._call or not hasattr(self.source, "__len__"):
+        if not (yields_batches(self.source) and hasattr(self.source, "__len__")):
             raise TypeError("This source does not tell its length. Give Batches an epoch_length.")
         return len(self.source)
 

@@ -12,19 +12,19 @@ def migrated(source: Source, state: State, in_epoch: int) -> State:
     parts = {key: x for key, x in state.items() if key not in ("random", "batches")}
     position = state.get("batches", {"starts": [], "streamed": 0, "carried": parts["carried_over"]})
     parts["carried_over"] = position["carried"]
+    is_stream = "batches" in state and source.data.epoch_length is not None
     at_epoch = generators.snapshots(state["random"])
     passes: list[Pass] = []
     for number, (generator, carried) in enumerate(position["starts"]):
         marks = {0: generators.snapshots({**state["random"], "numpy": generator})}
         rolls_over = getattr(source.data.source, "last_batch_handle", None) == "roll_over"
-        start = {**parts, "carried_over": carried}
+        start = {"carried_over": carried}
         passes.append(Pass(number, start, marks, draws=1 << 62 if rolls_over else 1))
-    is_stream = getattr(source.data, "epoch_length", None) is not None and "batches" in state
     used = position["streamed"] if is_stream else in_epoch
     if is_stream and used:
         passes[-1].draws = used
     elif used:
         passes.append(Pass(len(passes), parts, {0: at_epoch}, draws=used))
     index = len(passes) - 1 if used else None
-    epoch_start = at_epoch if is_stream and in_epoch else None
-    return {**as_state(passes), "open": index, "used": used, "now": parts, "rewind": epoch_start}
+    now = {**as_state(passes), "open": index, "used": used, "now": parts}
+    return {**now, "rewind": at_epoch if in_epoch else None} if is_stream else now

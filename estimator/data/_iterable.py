@@ -34,9 +34,10 @@ class IterableSource(Source):
 
     batches = noted_batches
 
+    def _remembers(self) -> bool:
+        return type(self.data) not in (list, tuple) and super()._remembers()
+
     def _draws_replayed(self, earlier: list[Pass]) -> int | None:
-        if isinstance(self.data, (list, tuple)):
-            return 1
         if getattr(self.data, "last_batch_handle", None) == "roll_over":
             return None
         return super()._draws_replayed(earlier)

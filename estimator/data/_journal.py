@@ -23,6 +23,7 @@ from .._mxnet.arrays import arrays_in
 
 # Of 2.5 kB each. One is made whenever a source draws from a generator after something else has.
 MAX_MARKS = 1024
+MAX_PASSES = 1000
 _END: Any = object()
 _SAVED = ("number", "start", "draws", "has_ended", "checks", "known_until")
 
@@ -37,6 +38,9 @@ class Pass:
     checks: list[list[int]] = field(default_factory=list)  # a draw's number, and its checksum
     known_until: int | None = None  # the first draw that cannot be made again
 
+    def is_like(self, other: Pass) -> bool:
+        return (self.number, self.checks[:1]) == (other.number, other.checks[:1])
+
     def forget_from(self, draw: int) -> None:
         self.known_until = draw if self.known_until is None else min(draw, self.known_until)
 
@@ -45,6 +49,8 @@ class Journal:
     def __init__(self) -> None:
         self.is_kept = False  # in full, for a run that saves checkpoints
         self.passes: list[Pass] = []
+        self.first_attributes: dict[str, dict[str, Any]] = {}
+        self.latest: Drawing | None = None  # which this process can go on with
         self._inner_marks = 0
 
     @property
@@ -54,7 +60,7 @@ class Journal:
     def begin(self, start: dict[str, Any], keeps_earlier: bool) -> Pass:
         latest = Pass(self.count, start, {0: generators.snapshots()})
         if keeps_earlier and self.is_kept:
-            self.passes.append(latest)
+            self.replace([*self.passes[1 - MAX_PASSES :], latest])
         else:
             self.replace([latest])
         return latest
@@ -86,7 +92,7 @@ def as_state(passes: list[Pass]) -> dict[str, Any]:
 
 
 def passes_in(state: dict[str, Any]) -> list[Pass]:
-    passes = [Pass(**copy.deepcopy(fields), marks={}) for fields in state["passes"]]
+    passes = [Pass(**copy.deepcopy(fields), marks={0: []}) for fields in state["passes"]]
     snapshots = state["marks"].reshape(-1, generators.SNAPSHOT_SIZE)
     for index, draw, snapshot in zip(state["marked"][::2], state["marked"][1::2], snapshots):
         passes[index].marks.setdefault(draw, []).append(snapshot.tobytes())
@@ -97,8 +103,10 @@ def checksum(draw: Any) -> int:
     """Of a batch's arrays, or of a list of samples."""
     result, arrays = 0, [x for x in arrays_in(draw) if x.shape]
     for each in arrays or [_numbers(draw)]:
-        values = np.asarray(each.asnumpy() if hasattr(each, "asnumpy") else each)
-        result = result if values.dtype.hasobject else zlib.crc32(values.tobytes(), result)
+        is_sparse = getattr(each, "stype", "default") != "default"
+        for part in [each.data, each.indices] if is_sparse else [each]:
+            values = np.asarray(part.asnumpy() if hasattr(part, "asnumpy") else part)
+            result = result if values.dtype.hasobject else zlib.crc32(values.tobytes(), result)
     return result
 
 
@@ -114,6 +122,8 @@ class Drawing(Iterator[Any]):
     def __init__(self, journal: Journal, noted: Pass, draws: Iterable[Any]) -> None:
         self.noted, self._journal = noted, journal
         self.samples: array[int] | None = None  # all that were drawn, if they are being listed
+        self.most_samples = 0  # past which some must be repeats, and the list is of no use
+        self.is_lazy = False  # it has drawn from a generator since its first draw
         self.ends = [0]  # of each draw among those
         self._draws = _lazily(draws)
         self._ahead: deque[Any] = deque()  # drawn again, and yet to be used
@@ -136,15 +146,21 @@ class Drawing(Iterator[Any]):
         self._list_samples(draw)
         return draw
 
+    def from_start(self) -> Iterator[Any]:
+        """The samples that it has listed, and then its further draws."""
+        listed, ends = self.samples or array("q"), self.ends
+        return chain((listed[a:b].tolist() for a, b in zip(ends, ends[1:])), self._draws)
+
     def unnoted(self) -> Iterator[Any]:
         return chain(self._ahead, self._draws)
 
     def _note_generators(self, before: list[bytes], after: list[bytes]) -> None:
-        if not self.noted.draws:
-            self.noted.marks[0], self._left = before, after
-            return
         used = [index for index in range(len(after)) if before[index] != after[index]]
-        if disturbed := [before[index] for index in used if before[index] != self._left[index]]:
+        disturbed = [before[index] for index in used if before[index] != self._left[index]]
+        self.is_lazy |= bool(used and self.noted.draws)
+        if not self.noted.draws:
+            self.noted.marks[0] = disturbed
+        elif disturbed:
             self._journal.mark(self.noted, disturbed)
         for index in used:
             self._left[index] = after[index]
@@ -156,6 +172,8 @@ class Drawing(Iterator[Any]):
                 self.ends.append(len(self.samples))
             except (TypeError, OverflowError):  # they are not plain indices
                 self.samples = None
+        if self.samples is not None and len(self.samples) > self.most_samples:
+            self.samples = None
 
     def replay(self, saved: Pass, until: int | None = None, used: int | None = None) -> bool:
         """Make the draws of `saved` that are yet to be made, and return whether they were alike.

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._mxnet import Batch, Data, generators, mx
+from .._mxnet import Batch, Data, NDArray, generators, mx
 from ._array_batches import can_gather, gathered
 from ._journal import Drawing, Journal, Pass, checksum
 from ._sampler import ShardedSampler
@@ -24,6 +24,7 @@ _TRUE_TO_LENGTH = (_DATA.SequentialSampler, _DATA.RandomSampler, ShardedSampler)
 # Another may leave some out.
 _KEEP_SAMPLES = [_DATA.dataloader.default_batchify_fn, _DATA.dataloader.default_mp_batchify_fn]
 _SAMPLES_CHECKED = 16
+_SAMPLES_LISTED = 1 << 24  # of a dataset that does not tell its length
 
 _journals: dict[int, Journal] = {}  # each lives as long as its loader
 
@@ -56,6 +57,11 @@ def carried_over(loader: Data) -> list[int]:
 def carry_over(loader: Data, samples: list[int]) -> None:
     if hasattr(_batch_sampler(loader), "_prev"):
         _batch_sampler(loader)._prev = list(samples)
+
+
+def _as_lists(batch_sampler: Any) -> Iterator[Any]:
+    for samples in batch_sampler:
+        yield list(samples) if isinstance(samples, Iterator) else samples
 
 
 class LoaderSource(Source):
@@ -135,11 +141,17 @@ class LoaderSource(Source):
         return {**samplers, **super()._parts()}
 
     def _draws(self) -> Iterable[Any]:
-        return _batch_sampler(self.data) if self._draws_samples else self.data
+        if not self._draws_samples:
+            return self.data
+        return _as_lists(_batch_sampler(self.data))
 
     def _remembers(self) -> bool:
-        draws_ahead = self._is_plain and not self._draws_samples
-        return draws_ahead or (not self._is_regular and super()._remembers())
+        if self._is_plain and not self._draws_samples:  # it begins each pass at the end of the last
+            return True
+        batching, outermost = _batch_sampler(self.data), self.data
+        if self._is_plain:
+            outermost = _sampler(self.data) if type(batching) is _DATA.BatchSampler else batching
+        return not (self._is_regular or hasattr(outermost, "load_state_dict"))
 
     def _draws_replayed(self, earlier: list[Pass]) -> int | None:
         return None if self._draws_samples else super()._draws_replayed(earlier)
@@ -170,7 +182,10 @@ class LoaderSource(Source):
 
     def _listing(self, drawing: Drawing) -> Drawing:
         """Have it list its samples, so that a resume in another order can leave them out."""
-        drawing.samples, self._current = array("q"), drawing
+        if self.journal.is_kept:
+            length = Source(getattr(self.data, "_dataset", ())).length()
+            drawing.samples, drawing.most_samples = array("q"), length or _SAMPLES_LISTED
+        self._current = self.journal.latest = drawing
         return drawing
 
     def _state(self, used: int | None) -> State:
@@ -192,10 +207,16 @@ class LoaderSource(Source):
             size = Source(dataset).length()
             while isinstance(getattr(dataset, "_data", None), _DATA.Dataset):  # a transform of it
                 dataset = dataset._data
-            count = len(dataset) if type(dataset) is _DATA.ArrayDataset else 0
+            fields = dataset._data if type(dataset) is _DATA.ArrayDataset else ()
+            fields = [x for x in fields if isinstance(x, (np.ndarray, NDArray))]  # others run code
+            count = len(dataset) if fields else 0
             chosen = range(0, count, count // _SAMPLES_CHECKED + 1)
             batch_size = getattr(_batch_sampler(self.data), "_batch_size", None)
-            self._fingerprint = [size, batch_size, *(checksum(dataset[index]) for index in chosen)]
+            self._fingerprint = [
+                size,
+                batch_size,
+                *(checksum([x[i : i + 1] for x in fields]) for i in chosen),
+            ]
         return self._fingerprint
 
     def _rest_of(self, saved: Pass, used: int, state: State) -> Iterator[Batch]:
@@ -203,7 +224,7 @@ class LoaderSource(Source):
             return super()._rest_of(saved, used, state)
         is_watched, trained = bool(saved.checks), state.get("trained")
         saved.draws = saved.draws if is_watched else used
-        drawing = self._listing(Drawing(self.journal, saved, self._draws()))
+        drawing = self._listing(Drawing(self.journal, saved, self._draws_of(saved, state)))
         is_alike = drawing.replay(saved, used=used if trained is None else 0) or not is_watched
         is_alike &= state.get("dataset") in (None, self._dataset_fingerprint())
         if trained is None or drawing.samples is None:
@@ -217,6 +238,17 @@ class LoaderSource(Source):
         self._check(saved, is_alike, True, "The epoch goes on with the samples that it had left. ")
         saved.forget_from(0)
         return self._loaded(self._left_over(drawing, used, trained.tolist()))
+
+    def _draws_of(self, saved: Pass, state: State) -> Iterable[Any]:
+        """A sampler that this process has left in the middle of that pass cannot begin it again."""
+        live = self.journal.latest
+        is_that_pass = live is not None and live.noted.is_like(saved) and self._remembers()
+        if live is None or live.samples is None or not is_that_pass:
+            return self._draws()
+        if live.noted.known_until is not None or (live.is_lazy and live.noted.draws != saved.draws):
+            return self._draws()
+        self._restore(state["now"])
+        return live.from_start()
 
     def _left_over(self, whole_pass: Drawing, used: int, trained: list[int]) -> Drawing:
         saved, batching, done = whole_pass.noted, _batch_sampler(self.data), set(trained)

@@ -11,7 +11,7 @@ from typing import Any
 from .._checks import warn
 from .._distributed.workers import Workers
 from .._io.codec import can_encode
-from .._mxnet import Batch, Data
+from .._mxnet import Batch, Data, mx
 from ._journal import Drawing, Journal, Pass, as_state, passes_in
 from ._sampler import ShardedSampler
 
@@ -40,7 +40,7 @@ class Source:
         self.batch_sizes: list[list[int]] | None = None  # this epoch's, as [size, how many]
         self._open: Pass | None = None  # the pass that `batches` last began
         self._resumed_at: State | None = None
-        self._name = "train_data"
+        self._name, self._is_cut_short = "train_data", False
 
     def length(self) -> int | None:
         """The batches in the next epoch, if the data tells."""
@@ -79,6 +79,7 @@ class Source:
         """Until `resources` are released."""
         resources.callback(setattr, self.journal, "is_kept", self.journal.is_kept)
         self.journal.is_kept = True
+        self.journal.first_attributes = self.journal.first_attributes or self._attributes()
 
     def state_dict(self, in_epoch: int = 0) -> State:
         """`in_epoch` is how many batches of the epoch under way have been trained."""
@@ -129,9 +130,28 @@ class Source:
                 "checkpoints, so it will not resume. Return only numbers, strings, lists, dicts "
                 "and arrays from it."
             )
+        first = self.journal.first_attributes
+        for name, attributes in self._attributes().items() if first else ():
+            if changed := {
+                k: x for k, x in attributes.items() if first.get(name, {}).get(k, ...) != x
+            }:
+                state[f"{name} attributes"] = changed
         return state
 
+    def _attributes(self) -> dict[str, dict[str, Any]]:
+        """The numbers of the user's samplers and sources, which a handler may set, as an epoch."""
+        return {
+            name: {k: x for k, x in vars(part).items() if isinstance(x, (int, float))}
+            for name, part in self._parts().items()
+            if hasattr(part, "__dict__")
+            and not hasattr(part, "load_state_dict")
+            and not type(part).__module__.startswith("mxnet.")
+            and not isinstance(part, (mx.io.DataIter, mx.gluon.data.DataLoader, Iterator))
+        }
+
     def _restore(self, state: State) -> None:
+        for name in self._attributes():
+            vars(self._parts()[name]).update(state.get(f"{name} attributes", {}))
         for name, part in self.stateful_parts().items():
             if name in state:
                 part.load_state_dict(state[name])
@@ -164,10 +184,9 @@ class Source:
 
     def _replay_earlier(self, state: State) -> None:
         passes, own = passes_in(state), self.journal.passes[-1:]
-        earlier = passes[: state["open"]]
-        for index, saved in enumerate(earlier):  # this very object may have made some already
-            if own and (saved.number, saved.checks[:1]) == (own[0].number, own[0].checks[:1]):
-                earlier = earlier[index + 1 :]
+        earlier = passes[: state["open"]]  # of which this very object may have made some already
+        made = [saved.number for saved in passes if own and saved.is_like(own[0])]
+        earlier = [saved for saved in earlier if not made or saved.number > made[0]]
         is_alike = self._replay(earlier) if self._remembers() else True
         if (
             earlier and earlier[-1].checks and state["open"] is None and self._remembers()
@@ -177,6 +196,7 @@ class Source:
     def _replay(self, passes: list[Pass]) -> bool:
         """Returns whether the last came out as before."""
         is_alike, until = True, self._draws_replayed(passes)
+        self._is_cut_short |= until is not None and bool(passes)
         for saved in passes:
             self._restore(saved.start)
             is_alike = Drawing(self.journal, saved, self._draws()).replay(saved, until)
@@ -190,7 +210,7 @@ class Source:
             self._open = passes[index]
             self._restore(self._open.start)
             rest = self._rest_of(self._open, state["used"], state)
-            if passes[-1] is self._open:
+            if passes[-1] is self._open and "rewind" not in state:  # or "now" comes later
                 return rest
             self._replay(passes[index + 1 :] if self._remembers() else [])
         self._restore(state["now"])
@@ -203,10 +223,14 @@ class Source:
         fault = "comes in another order than before the checkpoint, or has other values"
         if is_alike:
             fault = "is drawn in a way that the checkpoint could not record in full"
+        remedy = "Give its sampler or source state_dict and load_state_dict"
+        if not self._is_cut_short:
+            remedy += (
+                ". Or else seed whatever it draws from before you build it, build it anew for each "
+                "fit, and leave a loader's auto_reload off"
+            )
         warn(
-            f"{self._name} {fault}, so this resume may not be exact. {outcome}Give its sampler "
-            "or source a seeded generator of its own, or state_dict and load_state_dict; build "
-            "the data anew, as it first was; and leave a loader's auto_reload off.",
+            f"{self._name} {fault}, so this resume may not be exact. {outcome}{remedy}.",
             RuntimeWarning,
         )
         return False

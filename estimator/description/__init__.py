@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .._checks import check_count
 from .._mxnet import Block, Handler, mx
 from .._mxnet.parameters import trainer_parameters
 from .._mxnet.values import release_sparse
@@ -64,7 +65,7 @@ def rebuild(
     try:
         text = description.lstrip("\ufeff") if isinstance(description, str) else description
         parts = json.loads(text, object_pairs_hook=without_repeats)
-        if parts["format"] > _FORMAT:
+        if check_count("format", parts["format"]) > _FORMAT:
             raise ValueError(f"Its format {parts['format']} is newer. Upgrade gluon-estimator.")
         builder = Builder(parts["handlers"], supply or {})
         optimizer = builder.optimizer(parts["optimizer"])

@@ -99,7 +99,7 @@ class Builder:
         scheduler = described["settings"].get("lr_scheduler")
         if isinstance(scheduler, dict) and "scheduler" in scheduler:
             rate = scheduler["attributes"].get("base_lr", settings["lr_scheduler"].base_lr)
-            if settings.get("learning_rate", rate) != rate:
+            if "learning_rate" in settings and settings["learning_rate"] != rate:
                 raise ValueError(
                     f"learning_rate is {settings['learning_rate']!r}, but the scheduler's base_lr "
                     f"of {rate!r} decides the rate. Set base_lr, and remove learning_rate."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from typing import Any
 
@@ -14,6 +15,7 @@ SCHEDULERS = {
     for name, kind in vars(mx.lr_scheduler).items()
     if isinstance(kind, type) and kind is not mx.lr_scheduler.LRScheduler
 }
+_COUNTS = ("max_update", "warmup_steps")
 _STORED_AS = {"pwr": "power"}
 
 
@@ -38,14 +40,10 @@ def attributes_of(scheduler: Any) -> dict[str, Any]:
 
 def build(kind: type, described: dict[str, Any]) -> Any:
     attributes = dict(described)
+    attributes.update({k: int(x) for k, x in attributes.items() if k in _COUNTS and _is_whole(x)})
+    last_rate = attributes.get("base_lr")
     if "base_lr_orig" in attributes:  # format 1 has every attribute
-        rate = attributes.pop("base_lr_orig")
-        if attributes.get("base_lr", rate) != rate:
-            warn(
-                f"{kind.__name__} starts from its base_lr_orig of {rate}, and not from the "
-                f"base_lr of {attributes['base_lr']}. Remove base_lr_orig to have the latter."
-            )
-        attributes["base_lr"] = rate
+        attributes["base_lr"] = attributes.pop("base_lr_orig")
     start = attributes.get("warmup_final_lr", attributes.get("base_lr"))
     scheduler, _ = _made_from(
         kind, attributes if start is None else {**attributes, "base_lr": start}
@@ -59,4 +57,23 @@ def build(kind: type, described: dict[str, Any]) -> Any:
     vars(scheduler).update(attributes)
     if hasattr(scheduler, "base_lr_orig"):
         scheduler.base_lr_orig = scheduler.base_lr
+    if last_rate not in (None, scheduler.base_lr) and not _has_given(scheduler, last_rate):
+        warn(
+            f"{kind.__name__} starts from its base_lr_orig of {scheduler.base_lr}, and not from "
+            f"the base_lr of {last_rate}. Remove base_lr_orig to have the latter."
+        )
     return scheduler
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, float) and value.is_integer()
+
+
+def _has_given(scheduler: Any, rate: float) -> bool:
+    """Whether some update has just this rate. They fall, or rise, from the warm-up's end on."""
+    twin, low, high = copy.copy(scheduler), scheduler.warmup_steps, scheduler.max_update
+    sign = 1 if twin(low) >= twin(high) else -1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if sign * (twin(middle) - rate) > 0 else (low, middle)
+    return twin(low) == rate

@@ -14,6 +14,7 @@ from .._checkpoints import retention
 from .._checkpoints.measurements import (
     Measurement,
     can_validate,
+    comes_round,
     is_due,
     save_is_due,
     saves_follow_validation,
@@ -143,8 +144,6 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
             self._bind_monitor(estimator)
             self.best = self._value_monitor.worst
             self.__retention = retention.Retention(self.keep_best or 0, self._value_monitor)
-            if run.active and is_ours(self):  # a subclass may save when it likes
-                self.__check_can_save_best(estimator, run)
         update_on_this_machine(estimator.trainer, "CheckpointHandler")
         self.__writer(estimator)  # which takes the folder's lock
         if self.resume_from_checkpoint:
@@ -154,6 +153,8 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
 
     def _run_started(self, estimator: Estimator, run: Run) -> None:
         self.__start = dataclasses.replace(run.position)
+        if self.__monitors and run.active and is_ours(self):  # a subclass may save when it likes
+            self.__check_can_save_best(estimator, run)
 
     def _run_finishing(self, estimator: Estimator, run: Run) -> None:
         if run.paused:
@@ -219,15 +220,18 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         follows = is_validation and saves_follow_validation(self, run)
         if not run.position.batch or (follows and not save_is_due(self, run)):
             return  # as in MXNet, which looks only when it saves
-        verdict = None  # if a save follows, a subclass has its say there
-        if not follows or is_ours(self):
-            verdict = self.__judge(estimator, value) if run.handlers.may_save(run) else ""
+        self.__measurement = Measurement(value, weights_mark(estimator, run))
+        if follows and not is_ours(self):  # a subclass has its say at the save
+            return
+        verdict = self.__judge(estimator, value) if run.handlers.may_save(run) else ""
+        self.__measurement = self.__measurement._replace(is_judged=True, verdict=verdict * follows)
         if not follows:
             self.__log(estimator, verdict)
-            verdict, workers = "", self.__writer(estimator).workers
-            is_shared = tracker is not None and run.workers.with_role("validation").size > 1
-            self.__owes_save = bool(self.keep_best) and (workers.size == 1 or is_shared)
-        self.__measurement = Measurement(value, weights_mark(estimator, run), verdict)
+            # Workers save together, so all of them must know that it is time to.
+            measuring = run.validation.workers.size if run.validation and tracker else 1
+            self.__owes_save = (
+                bool(self.keep_best) and measuring >= self.__writer(estimator).workers.size
+            )
 
     def __judge(self, estimator: Estimator, value: float) -> str:
         """Save the best model if this is it, and return the line for the log."""
@@ -252,11 +256,12 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         batch = self.__start.batch + self.current_batch
         lag = self.__lag if self.__event is EpochEnd else 0
         name = f"{self.model_prefix}-epoch{epoch}batch{max(batch - lag, 0)}"
-        value, verdict = self.__value_of_weights(estimator) if scored else (None, "")
-        if value is not None and verdict is None:
+        measured = self.__measurement_now(estimator) if scored else None
+        verdict = measured.verdict if measured else ""
+        if measured and not measured.is_judged:
             with run.handlers.evaluated_weights():  # first, so that a resume never lacks it
-                verdict = self.__judge(estimator, value)
-        self.__score = None if value is None else retention.score(self._value_monitor, value)
+                verdict = self.__judge(estimator, measured.value)
+        self.__score = retention.score(self._value_monitor, measured.value) if measured else None
         self._save_params_and_trainer(estimator, name)
         self.__log(
             estimator,
@@ -265,19 +270,22 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         )
         self.__log(estimator, verdict)
 
-    def __value_of_weights(self, estimator: Estimator) -> tuple[float | None, str | None]:
-        """The monitor's value for the weights as they are now, and any verdict on it."""
-        run, (measured, self.__measurement) = run_of(estimator), (self.__measurement, None)
+    def __measurement_now(self, estimator: Estimator) -> Measurement | None:
+        """That of the weights as they are now, if they have one."""
+        run, (earlier, self.__measurement) = run_of(estimator), (self.__measurement, None)
         value = self._value_monitor.fresh_value(run) if self.__monitors else None
-        if value is None and measured and measured.weights == weights_mark(estimator, run):
-            return measured.value, measured.verdict
-        return value, measured.verdict if measured and value is None else None
+        if value is not None:
+            return Measurement(value, weights_mark(estimator, run))
+        if earlier and earlier.weights != weights_mark(estimator, run):
+            self.__log(estimator, earlier.verdict)
+            return None
+        return earlier
 
     def __may_save(self, estimator: Estimator) -> bool:
         run = run_of(estimator)
         return all(self.__writer(estimator).workers.gather(run.handlers.may_save(run)))
 
-    def __log(self, estimator: Estimator, line: str | None) -> None:
+    def __log(self, estimator: Estimator, line: str) -> None:
         if line and self.verbose > 0:
             epoch = self.__start.epoch + self.current_epoch
             estimator.logger.info("[Epoch %d] CheckpointHandler: %s", epoch, line)
@@ -289,10 +297,16 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
                 f"{option} can never save, as the handler has no period. "
                 "Give it an epoch_period, a batch_period or a minute_period."
             )
+        waits_for_save = self._value_monitor.is_live or saves_follow_validation(self, run)
+        if waits_for_save and not (self.__minute_period or comes_round(self, run)):
+            raise ValueError(
+                f"{option} can never save, as the run ends before the handler's first period "
+                "does. Shorten the period."
+            )
         if self._value_monitor.needs_validation and not can_validate(run):
             raise ValueError(
                 f"{option} can never save, as nothing measures {self._value_monitor.name}. "
-                "Pass val_data to fit, or monitor a training metric."
+                "Pass val_data to fit, validate more often, or monitor a training metric."
             )
 
     def __save_on_schedule(self, estimator: Estimator) -> None:

@@ -8,6 +8,7 @@ import numbers
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from .._checks import accepted_by, check_call, check_count
@@ -102,6 +103,7 @@ class FunctionHandler(EventHandler, Hooks):
             count = run.position.batch + (self.event == "batch_begin")
         if count % self.every:
             return False
+        evaluations = run.evaluations
         try:
             given = [estimator] if self._takes_estimator else []
             result = plain(self.function(*given, **accepted_by(self.function, kwargs)))
@@ -115,7 +117,10 @@ class FunctionHandler(EventHandler, Hooks):
             _add_note(error, f"(raised by the handler {self.name!r} at {self.event})")
             raise
         if run.active:
-            run.record(values)
+            # What it has evaluated was measured on the weights that validation judges.
+            has_evaluated = run.evaluations > evaluations
+            with run.handlers.evaluated_weights() if has_evaluated else nullcontext():
+                run.record(values)
         return False
 
 

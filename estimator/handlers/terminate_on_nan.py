@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._checks import check_flags
-from .._mxnet import Array, Metric, mx
+from .._mxnet import Array, Metric
 from .._mxnet.arrays import arrays_in
-from .._mxnet.parameters import arrays_of
 from .._mxnet.values import distinct_values
 from .._run import Hooks, Run, run_of
 from .._run.readings import has_diverged, read
@@ -40,15 +39,22 @@ class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
         self.parameters, self.metrics, self.priority = parameters, metrics, priority
         self._pending: deque[tuple[int, list[Any], Any]] = deque()
         self._diverged = False
+        self._masks: set[str] = set()
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         self._pending.clear()
         self._diverged = False
         self._enrol(estimator, run_of(estimator), TerminateOnNaNHandler)
 
+    def _run_started(self, estimator: Estimator, run: Run) -> None:
+        """An untrained parameter may hold infinities on purpose, as an attention mask does."""
+        fixed = (p for p in estimator.net.collect_params().values() if p.grad_req == "null")
+        values = ((p.name, x.asnumpy()) for p in fixed for x in distinct_values(p)[:1])
+        self._masks = {name for name, x in values if x.dtype.kind == "f" and np.isinf(x).any()}
+
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         batch = run_of(estimator).position.batch
-        flag = _parameter_flag(estimator) if self.parameters else None
+        flag = self._parameter_flag(estimator) if self.parameters else None
         self._pending.append((batch, list(arrays_in(kwargs["loss"])), flag))
         self._check_batches(estimator, keep=_LAG)
         if self.metrics and batch % (_LAG + 1) == 0:
@@ -65,7 +71,9 @@ class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
 
     def _check_everything(self, estimator: Estimator) -> None:
         """A finite loss can still have left weights that are not."""
-        self._pending.append((run_of(estimator).position.batch, [], _parameter_flag(estimator)))
+        self._pending.append(
+            (run_of(estimator).position.batch, [], self._parameter_flag(estimator))
+        )
         self._check_batches(estimator, keep=0)
 
     def _check_batches(self, estimator: Estimator, keep: int) -> None:
@@ -82,6 +90,11 @@ class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
                 if has_diverged(metric, value):
                     self._stop(estimator, f"{name} was NaN or infinite")
 
+    def _parameter_flag(self, estimator: Estimator) -> Any:
+        checked = (p for p in estimator.net.collect_params().values() if p.name not in self._masks)
+        arrays = [array for parameter in checked for array in distinct_values(parameter)]
+        return finite_flag(arrays) if arrays else None
+
     def _stop(self, estimator: Estimator, reason: str) -> None:
         if not self._diverged:
             estimator.logger.warning("TerminateOnNaNHandler: stopping, as %s", reason)
@@ -91,10 +104,3 @@ class TerminateOnNaNHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
 
 def _on_host(array: Array) -> Any:
     return array.asnumpy() if hasattr(array, "asnumpy") else array
-
-
-def _parameter_flag(estimator: Estimator) -> Any:
-    # A constant may hold infinities on purpose, as an attention mask does.
-    chosen = estimator.net.collect_params().values()
-    parameters = [p for p in chosen if arrays_of(p) and not isinstance(p, mx.gluon.Constant)]
-    return finite_flag([x for p in parameters for x in distinct_values(p)]) if parameters else None

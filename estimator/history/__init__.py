@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class History(Mapping[str, Series]):
     """
 
     _aliases: Mapping[str, list[str]] = {}
+    _loaded: Collection[str] = ()
 
     def __init__(self) -> None:
         self._series: dict[str, Series] = {}
@@ -112,6 +113,8 @@ class History(Mapping[str, Series]):
     def _add_aliases(self, aliases: Mapping[str, str]) -> None:
         """The name that a metric's own `get` gives finds its series, if only one role has it."""
         for alias, name in aliases.items():
+            if alias in self._series and name not in self._series and alias in self._loaded:
+                self._series[name] = self._series.pop(alias)  # format 1 has it under the alias
             self._aliases = {**self._aliases, alias: [*{*self._aliases.get(alias, ()), name}]}
 
     def _record(self, name: str, value: Any, epoch: int, batch: int) -> None:
@@ -131,6 +134,7 @@ class History(Mapping[str, Series]):
         }
 
     def _load(self, series: Mapping[str, Mapping[str, list[Any]]]) -> None:
+        self._loaded = list(series)
         for name, fields in series.items():
             values = map(_table.unpacked, fields["values"])
             self._series[name] = Series(**{**fields, "values": values})

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._checks import warn
 from .._io import atomic, params_file
 from .._mxnet import Block, Parameter
 from .._mxnet.arrays import BFLOAT16, as_type
@@ -96,7 +97,7 @@ def _value(parameter: Parameter) -> np.ndarray:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (ImportError, PermissionError):
+    except (ImportError, PermissionError, Warning):
         raise
     except Exception as error:  # each library has errors of its own for a damaged file
         raise ValueError(
@@ -105,15 +106,29 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
+def _paired(net: Block, listing: Listing, match: str | None, tensorflow: bool) -> dict[str, str]:
+    if tensorflow and (pairs := _matching.from_keras_3(net, list(listing))):
+        return pairs
+    if not (match == "order" or (match is None and _matching.is_positional(listing))):
+        return _matching.by_name(net, list(listing), tensorflow)
+    pairs = _matching.by_order(list(distinct_parameters(net)), list(listing))
+    shapes = {key: stored.shape for key, stored in listing.items()}
+    is_sorted = any(stored.is_sorted for stored in listing.values())
+    if is_sorted and (alike := _matching.order_is_a_guess(pairs, shapes)):
+        warn(
+            f"The file records no order, so its arrays are taken by their sorted names, and "
+            f"{' and '.join(alike)} would fit in each other's place. If that is not the net's "
+            "order, name the net's layers as the file does, and match by name."
+        )
+    return pairs
+
+
 def _plan(
     net: Block, listing: Listing, match: str | None, skip: bool, tensorflow: bool
 ) -> tuple[Report, dict[Any, np.ndarray]]:
     parameters = distinct_parameters(net)
     listing = _matching.weights_among(listing, net)
-    if match == "order" or (match is None and _matching.is_positional(listing)):
-        pairs = _matching.by_order(list(parameters), list(listing))
-    else:
-        pairs = _matching.by_name(net, list(listing), tensorflow)
+    pairs = _paired(net, listing, match, tensorflow)
     conversions = _matching.from_tensorflow(net) if tensorflow else {}
     mismatched = {}
     for name, key in pairs.items():

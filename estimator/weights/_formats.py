@@ -28,6 +28,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
     fault: str | None = None  # why it cannot be loaded
+    is_sorted: bool = False  # it has its place by its name, for the file records no order
 
 
 Listing = dict[str, Stored]
@@ -110,6 +111,10 @@ def _list_h5(path: Path) -> Iterator[Listing]:
     with h5py.File(path, "r") as file:
         root = file["model_weights" if "model_weights" in file else "/"]
         is_keras_3 = isinstance(root.get("vars"), h5py.Group) or "optimizer/vars" in root
+        is_sorted = not (
+            {"layer_names", "weight_names"} & set(root.attrs)
+            or root.id.get_create_plist().get_link_creation_order()
+        )
         for name, dataset in _members(root, h5py, {root.id}):
             if is_keras_3 and name.startswith(("optimizer/", "metrics/", "compile_metrics/")):
                 continue
@@ -118,7 +123,7 @@ def _list_h5(path: Path) -> Iterator[Listing]:
             stored = _stored(path, dataset.shape or (), dtype, partial(_read_h5, dataset, dtype))
             if dataset.external or dataset.is_virtual:
                 stored = stored._replace(fault="is stored outside the file")
-            listing[name.replace("/", ".")] = stored
+            listing[name.replace("/", ".")] = stored._replace(is_sorted=is_sorted)
         yield listing
 
 
@@ -142,12 +147,13 @@ def _list_safetensors(path: Path) -> Iterator[Listing]:
         recorded = (file.metadata() or {}).get("order", "").split("\n")
         names = sorted(file.keys(), key=_naturally)
         listing = {}
-        for name in recorded if sorted(recorded, key=_naturally) == names else names:
+        is_sorted = sorted(recorded, key=_naturally) != names
+        for name in names if is_sorted else recorded:
             header = file.get_slice(name)
             kind = header.get_dtype()
             fault = f"is {kind}, which MXNet lacks" if re.match("F[468](_|$)|C", kind) else None
             read = read_bfloat16 if kind == "BF16" else file.get_tensor
-            listing[name] = Stored(tuple(header.get_shape()), partial(read, name), fault)
+            listing[name] = Stored(tuple(header.get_shape()), partial(read, name), fault, is_sorted)
         yield listing
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import Any
@@ -20,6 +20,13 @@ _TENSORFLOW_NAMES = {
     "embeddings": "weight",
     "moving_mean": "running_mean",
     "moving_variance": "running_var",
+}
+_KERAS_KINDS = {
+    "Dense": "dense",
+    "Embedding": "embedding",
+    "BatchNorm": "batch_normalization",
+    "LayerNorm": "layer_normalization",
+    **{f"Conv{rank}D": f"conv{rank}d" for rank in (1, 2, 3)},
 }
 # Other libraries call a normalisation layer's scale and shift as they do a dense layer's arrays.
 _NORMALISING = {"weight": "gamma", "scale": "gamma", "bias": "beta"}
@@ -52,6 +59,38 @@ def by_order(own: list[str], stored: list[str]) -> dict[str, str]:
         if is_one_layer and sorted(by_role) == sorted(map(_role, names)):
             pairs.update({name: by_role[_role(name)] for name in names})
     return pairs
+
+
+def order_is_a_guess(pairs: dict[str, str], shapes: dict[str, tuple[int, ...]]) -> list[str]:
+    """Two arrays that could have changed places, in a file whose names are merely sorted."""
+    kinds: dict[Any, str] = {}
+    for name, key in pairs.items():
+        other = kinds.setdefault((shapes[key], _role(key)), key)
+        if name != key and re.sub("[0-9]+", "", other) != re.sub("[0-9]+", "", key):
+            return [other, key]
+    return []
+
+
+def from_keras_3(net: Block, stored: list[str]) -> dict[str, str] | None:
+    """It names layers by their kind and their count, and numbers each one's arrays."""
+    if not (stored and all(re.fullmatch(r"layers\.\w+\.vars\.[0-9]+", name) for name in stored)):
+        return None
+    own = {parameter: name for name, parameter in distinct_parameters(net).items()}
+    layers: list[Block] = []
+    net.apply(layers.append)
+    pairs, counts = {}, Counter[str]()
+    for layer in dict.fromkeys(layers):
+        kinds = (_KERAS_KINDS.get(base.__name__) for base in type(layer).__mro__)
+        if kind := next(filter(None, kinds), None):
+            prefix = f"layers.{kind}{f'_{counts[kind]}' if counts[kind] else ''}.vars."
+            counts[kind] += 1
+            keys = [
+                f"{prefix}{index}" for index in range(sum(x.startswith(prefix) for x in stored))
+            ]
+            parameters = list(structural_names(layer).values())
+            if len(keys) == len(parameters):
+                pairs.update({own[parameter]: key for parameter, key in zip(parameters, keys)})
+    return pairs if len(pairs) == len(stored) or len(pairs) == len(own) else None
 
 
 def is_positional(names: Iterable[str]) -> bool:

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from mxnet import gluon
 
-from estimator.data import _journal, _source
+from estimator._mxnet import generators
+from estimator.data import _format1, _journal, _source
+from estimator.data._batches import source_of
 
 from support import Buckets, Crash, CrashAt, WithReplacement, build, call, loader, mlp, ours
 
@@ -63,12 +65,29 @@ class Reversing(gluon.data.DataLoader):
         return reversed(list(super().__iter__()))
 
 
+class Mapped(Buckets):
+    def __iter__(self):
+        return (map(int, batch) for batch in super().__iter__())
+
+
+class Regrouped(Buckets):
+    def __init__(self):
+        super().__init__(24, 4, random.Random(1))
+        self._sampler = ours.ShardedSampler(24, build().trainer, shuffle=True)
+
+    def __iter__(self):
+        order = list(self._sampler)
+        return ([order[index] for index in batch] for batch in super().__iter__())
+
+
 WORKERS = {"num_workers": 2, "thread_pool": True}
 EXACT = {
     "buckets": lambda: indexed(batch_sampler=Buckets(24, 4)),
     "buckets with a seeded generator": lambda: indexed(
         batch_sampler=Buckets(24, 4, random.Random(1))
     ),
+    "buckets over a sampler with state": lambda: indexed(batch_sampler=Regrouped()),
+    "batches that are iterators": lambda: indexed(batch_sampler=Mapped(24, 4)),
     "lazy": lambda: indexed(sampler=WithReplacement(24)),
     "lazy, with processes": lambda: indexed(sampler=WithReplacement(24), num_workers=1),
     "wrapped": lambda: ours.Batches(indexed(batch_sampler=Buckets(24, 4), **WORKERS)),
@@ -174,3 +193,76 @@ def test_one_process_can_go_on_with_the_same_data_object(tmp_path, name):
     data = EXACT[name]()
     seen = [x for epochs in (1, 2, 3) for x in job(tmp_path, lambda: data, epochs=epochs)[0]]
     assert seen == expected
+
+
+@pytest.mark.parametrize("name", ["buckets", "buckets with a seeded generator", "wrapped"])
+@pytest.mark.parametrize("period", [1, 2])
+def test_one_process_can_go_on_in_mid_epoch_with_the_same_loader(tmp_path, name, period):
+    expected, _ = job(tmp_path / "whole", EXACT[name], period=period)
+    data = EXACT[name]()
+    seen = job(tmp_path, lambda: data, 9, period=period)[0][: 9 - 9 % period]
+    assert seen + job(tmp_path, lambda: data, period=period)[0] == expected
+
+
+@pytest.mark.parametrize("steps", [6, 12, 14])
+def test_a_sampler_whose_epoch_a_handler_sets_resumes_without_a_warning(tmp_path, steps):
+    class ByEpoch(WithReplacement):
+        epoch = 0
+
+        def __iter__(self):
+            return iter(np.random.RandomState(self.epoch).permutation(24))
+
+    def run(folder, crash_after=None):
+        sampler = ByEpoch(24)
+        set_epoch = call(
+            "epoch_begin",
+            lambda est: setattr(sampler, "epoch", 1 + len(est.history["training loss"])),
+        )
+        return job(folder, lambda: indexed(sampler=sampler), crash_after, extra=[set_epoch])[0]
+
+    assert run(tmp_path, steps) + run(tmp_path) == run(tmp_path / "whole")
+
+
+def test_checking_the_data_runs_none_of_its_transforms(tmp_path):
+    drawn = []
+    inputs = gluon.data.SimpleDataset(X).transform(lambda x: drawn.append(1) or x)
+    job(tmp_path, lambda: loader(inputs, IDS), epochs=1)
+    assert len(drawn) == 24
+
+
+def test_a_checkpoint_does_not_grow_with_the_passes_or_an_endless_sampler(tmp_path, monkeypatch):
+    class Endless(gluon.data.Sampler):
+        def __iter__(self):
+            return itertools.cycle(range(24))
+
+    monkeypatch.setattr(_journal, "MAX_PASSES", 3)
+    endless = lambda: ours.Batches(indexed(sampler=Endless()), epoch_length=7)  # noqa: E731
+    for data in (EXACT["buckets"], endless):
+        sizes = []
+        for epochs in (4, 12):
+            job(folder := tmp_path / f"{id(data)}-{epochs}", data, epochs=epochs, period=None)
+            sizes.append(max(path.stat().st_size for path in folder.glob("*.npz")))
+        assert sizes[0] == sizes[1]
+
+
+def test_a_stream_with_state_resumes_from_format_1():
+    class Counter:
+        at = 0
+
+        def __iter__(self):
+            while True:
+                self.at += 1
+                yield self.at
+
+        def state_dict(self):
+            return self.at
+
+        def load_state_dict(self, at):
+            self.at = at
+
+    stream = {"starts": [(np.random.get_state(), [])], "streamed": 5, "carried": []}
+    state = {"source": 5, "random": generators.host_state(), "carried_over": [], "batches": stream}
+    for in_epoch in (0, 2):
+        source = source_of(ours.Batches(Counter(), epoch_length=5))
+        source.load_state_dict(_format1.migrated(source, state, in_epoch), in_epoch > 0)
+        assert list(source.epoch(in_epoch)) == [6, 7, 8, 9, 10][in_epoch:]

@@ -8,10 +8,12 @@ import subprocess
 import sys
 
 import pytest
+from mxnet import gluon
 
 from estimator import handlers, metrics
 
 from support import (
+    Tempered,
     assert_same_weights,
     build,
     checkpoint_names,
@@ -111,9 +113,15 @@ def test_a_best_that_can_never_be_saved_is_an_error(tmp_path, option):
         )
     with pytest.raises(ValueError, match="can never save, as nothing measures validation loss"):
         est.fit(loader(), None, 1, ours.CheckpointHandler(tmp_path, **options))
-    assert est.trainer.optimizer.num_update == 0
-    with pytest.warns(RuntimeWarning, match="No best model was saved"):
+    with pytest.raises(ValueError, match="can never save, as the run ends before"):
         est.fit(loader(), loader(), 2, ours.CheckpointHandler(tmp_path, epoch_period=5, **options))
+    seldom = ours.ValidationHandler(loader(), epoch_period=3)
+    with pytest.raises(ValueError, match="can never save, as nothing measures"):
+        est.fit(loader(), None, 2, [seldom, ours.CheckpointHandler(tmp_path, **options)])
+    assert est.trainer.optimizer.num_update == 0
+    saver = ours.CheckpointHandler(tmp_path, epoch_period=5, **options)
+    with pytest.warns(RuntimeWarning, match="No best model was saved"):
+        est.fit(loader(), loader(), None, saver, batches=8)
 
 
 def test_the_best_by_a_functions_value_has_the_weights_that_it_saw(tmp_path):
@@ -126,6 +134,29 @@ def test_the_best_by_a_functions_value_has_the_weights_that_it_saw(tmp_path):
     est.fit(loader(), epochs=1)
     est.load_checkpoint(tmp_path, "best")
     assert size(est).asscalar() == best
+
+
+def test_the_best_by_a_function_that_evaluates_is_the_average(tmp_path):
+    score = handlers.on("epoch_end", name="score")(
+        lambda est: est.evaluate(loader())["validation loss"]
+    )
+    average = handlers.WeightAveragingHandler(eta=0)
+    est = job(tmp_path, 3, score, average, monitor="score", mode="min", save_best=True)
+    est.load_checkpoint(tmp_path, "best")
+    assert score(est) == min(est.history["score"])
+
+
+@pytest.mark.parametrize("how", ["best", "model-epoch0batch4", "restore_best"])
+def test_the_losss_parameters_go_with_the_best_weights(tmp_path, how):
+    est, options = build(loss=Tempered()), {"monitor": "validation loss", "mode": "max"}
+    est.loss.initialize()
+    est.trainer = gluon.Trainer([*est.net.collect_params().values(), est.loss.scale], "adam")
+    stopper = ours.EarlyStoppingHandler(patience=9, restore_best=how == "restore_best", **options)
+    saver = ours.CheckpointHandler(tmp_path, save_best=True, **options)
+    history = est.fit(loader(), loader(), 3, [saver, stopper])
+    if how != "restore_best":
+        est.load_checkpoint(tmp_path, how)
+    assert est.evaluate(loader())["validation loss"] == history["validation loss"][0] == saver.best
 
 
 def test_a_large_confusion_matrix_costs_a_checkpoint_what_it_holds(tmp_path):

@@ -1,6 +1,7 @@
 """All of every trainer resumes, or the user is told what is lost or replaced."""
 
 import contextlib
+import types
 
 import mxnet as mx
 import pytest
@@ -105,3 +106,40 @@ def test_a_scheduler_put_in_after_the_save_is_missed(tmp_path):
     job(tmp_path, call("epoch_end", put_in, priority=1), epochs=1)
     with pytest.warns(RuntimeWarning, match="put in a FactorScheduler after"):
         job(tmp_path)
+
+
+def test_a_trainer_that_a_function_names_is_found(tmp_path):
+    def run(folder, *extra):
+        held = types.SimpleNamespace(critic=Critic())
+        job(
+            folder,
+            handlers.on("batch_end")(lambda est, pred: held.critic.batch_end(est, pred=pred)),
+            *extra,
+        )
+        return held.critic.net
+
+    run(tmp_path, CrashAt(5))
+    assert_same_weights(run(tmp_path), run(tmp_path / "whole"))
+
+
+def test_a_trainer_that_took_no_step_in_the_run_is_not_missed(tmp_path):
+    idle = call("epoch_end", lambda est: None)
+    idle.critic = Critic()
+    idle.critic.batch_end(None, pred=[mx.nd.ones((8, 3))])
+    job(tmp_path, idle, epochs=1)
+    assert len(job(tmp_path).history["training loss"]) == 3
+
+
+class Wrapping(mx.lr_scheduler.LRScheduler):
+    def __init__(self, length):
+        super().__init__(0.1)
+        self.inner = mx.lr_scheduler.CosineScheduler(length, 0.1)
+
+    def __call__(self, update):
+        return self.inner(update)
+
+
+def test_an_edit_of_a_wrapped_scheduler_is_named(tmp_path):
+    job(tmp_path, epochs=1, settings={"lr_scheduler": Wrapping(4)})
+    with pytest.warns(RuntimeWarning, match="max_update=12"):
+        job(tmp_path, settings={"lr_scheduler": Wrapping(12)})
