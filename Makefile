@@ -43,6 +43,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/metrics.py --chart docs/metrics.png $(ARGS)
 	$(BIN)/python benchmarks/fit.py $(ARGS)
+	$(BIN)/python benchmarks/images.py $(ARGS)
 	$(BIN)/python benchmarks/checkpoint.py $(ARGS)
 	$(BIN)/python examples/launch_local.py 2 benchmarks/workers.py dist_sync
 

@@ -11,10 +11,11 @@ import mxnet as mx
 import numpy as np
 from mxnet import gluon
 from mxnet.gluon import nn
+from mxnet.gluon.data.vision import transforms
 
 from estimator import constraints, handlers, metrics
 
-from support import Buckets, Lines, WithReplacement, call, cpus, ours, seed_all
+from support import Buckets, Images, Lines, WithReplacement, call, cpus, ours, seed_all
 
 _FIRST = int(os.environ.get("RANDOM_RUNS_FROM", 0))
 SEEDS = range(_FIRST, _FIRST + int(os.environ.get("RANDOM_RUNS", 60)))
@@ -34,7 +35,9 @@ class Script:
         self.package, self.folder, self.extras = package, str(folder), extras
         self._random, self.choices = random.Random(seed), {}
         seed_all(seed)
-        self.layer = self.pick("layer", "dense", "dense", "embedding", "sparse grad", "sparse")
+        self.layer = self.pick(
+            "layer", "dense", "dense", "images", "embedding", "sparse grad", "sparse"
+        )
         self.contexts = cpus(self.pick("contexts", 1, 1, 2, 3))
         self.listed = []
         self.est = self._estimator(seed)
@@ -60,9 +63,9 @@ class Script:
         with net.name_scope():
             if self.layer == "sparse":
                 net.add(gluon.contrib.nn.SparseEmbedding(WORDS, 2))
-            elif self.layer != "dense":
+            elif self.layer not in ("dense", "images"):
                 net.add(nn.Embedding(WORDS, 2, sparse_grad=self.layer == "sparse grad"))
-            net.add(nn.Dense(5, "tanh", in_units=3 if self.layer == "dense" else 6))
+            net.add(nn.Dense(5, "tanh", in_units={"dense": 3, "images": 12}.get(self.layer, 6)))
             if self.maybe("batch norm"):
                 net.add(nn.BatchNorm(in_channels=5))
             if self.maybe("dropout"):
@@ -123,10 +126,17 @@ class Script:
         x = rng.randn(count, 3) if self.layer == "dense" else rng.randint(WORDS, size=(count, 3))
         return x.astype("float32"), x.argmax(axis=1).astype("float32")
 
+    def _dataset(self, count, seed):
+        if self.layer != "images":
+            return gluon.data.ArrayDataset(*self._arrays(count, seed))
+        steps = [transforms.Resize(2), transforms.ToTensor(), transforms.Normalize(0.5, 0.3)]
+        steps[:0] = [transforms.RandomFlipLeftRight()] * (seed == 1 and self.maybe("flips", 2))
+        return Images(count + 2, seed=seed).take(count).transform_first(transforms.Compose(steps))
+
     def _loader(self):
         order = self.pick("order", "fixed", "shuffled", "rollover", "buckets", "with replacement")
         count = SAMPLES + 4 * (order == "rollover")
-        dataset = gluon.data.ArrayDataset(*self._arrays(count, 1))
+        dataset = self._dataset(count, 1)
         options = {
             "fixed": lambda: {},
             "shuffled": lambda: {"shuffle": True},
@@ -134,7 +144,7 @@ class Script:
             "buckets": lambda: {"batch_sampler": Buckets(count, BATCH), "batch_size": None},
             "with replacement": lambda: {"sampler": WithReplacement(count)},
         }[order]()
-        if self.maybe("workers", 4):
+        if self.layer != "images" and self.maybe("workers", 4):  # whose random flips would race
             options.update(num_workers=2, thread_pool=True)
         elif self.layer == "dense" and self.maybe("noise"):
             dataset = dataset.transform_first(lambda x: x + np.float32(np.random.rand() / 9))
@@ -142,6 +152,7 @@ class Script:
 
     def _data(self):
         kinds = ["loader", *["wrapped", "function", "endless", "iterator", "list"] * self.extras]
+        kinds = kinds[:2] if self.layer == "images" else kinds
         kind, (x, y) = self.pick("data", "loader", "loader", *kinds), self._arrays(SAMPLES, 1)
         if kind == "loader":
             return self._loader()
@@ -167,7 +178,7 @@ class Script:
         return ours.Batches(source, epoch_length=self.pick("epoch_length", *lengths))
 
     def _validation_data(self):
-        dataset = gluon.data.ArrayDataset(*self._arrays(12, 2))
+        dataset = self._dataset(12, 2)
         order = self.pick("validation order", "fixed", "shuffled", "buckets")
         if order == "buckets":
             return gluon.data.DataLoader(dataset, batch_sampler=Buckets(12, BATCH))

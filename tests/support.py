@@ -144,6 +144,20 @@ class CrashAt(ours.BatchBegin):
             raise Crash
 
 
+class Images(gluon.data.vision.FashionMNIST):
+    """Random pixels in MXNet's own class, with nothing downloaded."""
+
+    def __init__(self, samples, shape=(8, 6, 3), seed=1, transform=None):
+        self.made = samples, shape, seed
+        super().__init__(str(ROOT), transform=transform)
+
+    def _get_data(self):
+        samples, shape, seed = self.made
+        rng = np.random.RandomState(seed)
+        self._data = mx.nd.array(rng.randint(256, size=(samples, *shape)), dtype="uint8")
+        self._label = rng.randint(3, size=samples).astype("int32")
+
+
 class Buckets(gluon.data.Sampler):
     """Shuffles its own list of batches in place, as GluonNLP's FixedBucketSampler does."""
 

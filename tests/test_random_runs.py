@@ -1,11 +1,13 @@
 """Random scripts give stock's weights, and the same again when they are broken and resumed."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from estimator import ValidationHandler
+from estimator.data import _transforms
 
 from random_scripts import SEEDS, Script
 from support import Crash, CrashAt, assert_same_weights, call, ours, stock, stock_files, weights
@@ -23,12 +25,15 @@ def outcome(script):
 
 
 @every_seed
-def test_a_script_gives_what_stock_gives(seed, tmp_path):
+def test_a_script_gives_what_stock_gives(seed, tmp_path, monkeypatch):
     theirs = Script(seed, stock, tmp_path / "stock", extras=False)
     print(theirs.choices)
     expected = outcome(theirs.fit())
     mine = Script(seed, ours, tmp_path / "ours", extras=False)
+    graph = mock.Mock(wraps=_transforms._graph)
+    monkeypatch.setattr(_transforms, "_graph", graph)
     actual = outcome(mine.fit())
+    assert graph.called == (mine.layer == "images")
     assert_same_weights(theirs.est, mine.est)
     np.testing.assert_allclose(actual.pop("values"), expected.pop("values"), rtol=1e-5)
     assert actual == expected

@@ -1,46 +1,78 @@
-"""Builds a batch of an `ArrayDataset` with one gather a field, in place of one read a sample."""
+"""Builds a batch of a dataset in memory with one gather a field, in place of one read a sample."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._mxnet import Data, NDArray, mx
 from .._mxnet.arrays import TYPE_FLAGS, from_numpy
 from .._mxnet.unmodified import untouched
+from ._transforms import Step, steps_of, transformed
 
 _data = mx.gluon.data
 _is_plain_loader = untouched(_data.DataLoader, "__iter__", "_prefetch_iter")
-_is_plain_dataset = untouched(_data.ArrayDataset, "__getitem__")
+_is_arrays = untouched(_data.ArrayDataset, "__getitem__")
+_is_downloaded = untouched(_data.dataset._DownloadedDataset, "__getitem__", exact=False)
+_is_sampled = untouched(_data.dataset._SampledDataset, "__getitem__")
+_is_transformed = untouched(_data.dataset._LazyTransformDataset, "__getitem__")
+_is_of_first = untouched(_data.dataset._TransformFirstClosure, "__call__")
+
+
+class _Recipe(NamedTuple):
+    fields: list[Any]
+    selections: list[list[int]]  # each maps the indices of one dataset to those of the next inside
+    steps: list[Step]  # for the first field
 
 
 def can_gather(loader: Data) -> bool:
     return (
         _is_plain_loader(loader)
-        and _is_plain_dataset(loader._dataset)
         and loader._batchify_fn is _data.dataloader.default_batchify_fn
         and loader._num_workers == 0
         and not loader._pin_memory
         and loader._iter is None
         and not loader.auto_reload
+        and _recipe_for(loader._dataset) is not None
     )
 
 
 def gathered(loader: Data, index_batches: Iterator[Any]) -> Iterator[Any]:
     for samples in index_batches:
         dataset = loader._dataset  # read anew, like its fields: a handler may have replaced them
-        batch = _gather(dataset, samples) if _is_plain_dataset(dataset) else None
+        recipe = _recipe_for(dataset)
+        batch = None if recipe is None else _gather(recipe, samples)
         yield loader._batchify_fn([dataset[i] for i in samples]) if batch is None else batch
 
 
-def _gather(dataset: Any, samples: Any) -> Any:
+def _recipe_for(dataset: Any) -> _Recipe | None:
+    if _is_arrays(dataset):
+        return _Recipe(dataset._data, [], [])
+    if _is_downloaded(dataset) and dataset._transform is None:  # MNIST, CIFAR and their like
+        return _Recipe([dataset._data, dataset._label], [], [])
+    if _is_sampled(dataset) and (inner := _recipe_for(dataset._dataset)):
+        return inner._replace(selections=[dataset._indices, *inner.selections])
+    if _is_transformed(dataset) and _is_of_first(dataset._fn):
+        inner, steps = _recipe_for(dataset._data), steps_of(dataset._fn._fn)
+        if inner and steps is not None and type(inner.fields[0]) is NDArray:
+            return inner._replace(steps=[*inner.steps, *steps])
+    return None
+
+
+def _gather(recipe: _Recipe, samples: Any) -> Any:
     """None where the plain path must say what the batch is, or what is wrong with it."""
-    indices = np.asarray(samples) if isinstance(samples, (list, np.ndarray)) else None
-    if indices is None or indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
+    if not isinstance(samples, (list, np.ndarray)):
         return None
-    fields = [_take(field, indices.astype(np.intp, copy=False)) for field in dataset._data]
+    for selection in recipe.selections:
+        samples = [selection[index] for index in samples]
+    indices = np.asarray(samples)
+    if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
+        return None
+    fields = [_take(field, indices.astype(np.intp, copy=False)) for field in recipe.fields]
+    if recipe.steps and all(field is not None for field in fields):
+        fields[0] = transformed(fields[0], recipe.steps)
     if any(field is None for field in fields):
         return None
     if mx.is_np_array():

@@ -229,7 +229,7 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
             self.__log(estimator, verdict)
             # Workers save together, so all of them must know that it is time to.
             measuring = run.validation.workers.size if run.validation and tracker else 1
-            self.__owes_save = (
+            self.__owes_save |= (
                 bool(self.keep_best) and measuring >= self.__writer(estimator).workers.size
             )
 

@@ -167,6 +167,11 @@ def test_a_setting_that_cannot_work_is_reported_and_training_still_runs(tmp_path
     assert any("update_on_kvstore=False" in each and "its own metrics" in each for each in warned)
 
 
+def test_workers_save_together_though_one_evaluates_alone(tmp_path):
+    first, second = results(tmp_path, ENGINE, 2, "kept_best")
+    assert (len(first["kept_best"]), second["kept_best"]) == (1, [])
+
+
 def test_the_example(tmp_path):
     status, output = launch(
         ENGINE, 2, ROOT / "examples/distributed.py", "--engine", ENGINE, cwd=tmp_path

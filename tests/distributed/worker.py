@@ -153,6 +153,17 @@ def peeked(job):
     return job.fit(train=loaders[0], validation=loaders[1])
 
 
+def kept_best(job):
+    """The first worker evaluates alone, just after a validation that makes a save due."""
+    whole = gluon.data.DataLoader(gluon.data.ArrayDataset(*arrays(13)), 4)
+    options = {"monitor": "validation loss", "keep_best": 1, "epoch_period": 3}
+    saver = handlers.CheckpointHandler(FOLDER / f"kept{RANK}", **options)
+    peek = call("epoch_end", lambda est: RANK == 0 and not est.evaluate(whole), priority=-600)
+    validator = handlers.ValidationHandler(whole, epoch_period=2)
+    job.fit(validator, peek, saver, validation=None, epochs=4)
+    return list(saver.best_checkpoints)
+
+
 def empty_validation_shard(job):
     dataset = gluon.data.ArrayDataset(*(x[: 13 * (RANK == SIZE - 1)] for x in arrays(13)))
     return job.fit(validation=gluon.data.DataLoader(dataset, 4))

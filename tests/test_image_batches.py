@@ -1,0 +1,99 @@
+"""Batches of images that are gathered and transformed whole are the loader's, bit for bit."""
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import gluon
+from mxnet.gluon.data.vision import transforms as T
+
+from estimator.data import _array_batches, _transforms
+from estimator.data._batches import source_of
+
+from support import Images, seed_all
+
+
+class Inverted(T.ToTensor):
+    def hybrid_forward(self, F, x):
+        return 1 - super().hybrid_forward(F, x)
+
+
+def hooked():
+    block = T.Cast()
+    block.register_forward_pre_hook(lambda *_: np.random.rand())
+    return block
+
+
+def with_transforms(*blocks, shape=(8, 6, 3)):
+    return Images(22, shape).transform_first(T.Compose(list(blocks)))
+
+
+WHOLE = {
+    "no transform": lambda: Images(22),
+    "one block": lambda: Images(22).transform_first(T.ToTensor()),
+    "normalised": lambda: with_transforms(T.ToTensor(), T.Normalize((0.1, 0.2, 0.3), [1, 2, 0.7])),
+    "grey": lambda: with_transforms(T.ToTensor(), T.Normalize(0.13, 0.31), shape=(5, 7, 1)),
+    "resized": lambda: with_transforms(T.Resize((11, 5)), T.ToTensor(), T.Cast("float16")),
+    "resized in ratio": lambda: with_transforms(T.Cast(), T.Resize(4, True, 2)),
+    "flipped": lambda: with_transforms(
+        T.RandomFlipLeftRight(), T.RandomFlipTopBottom(), T.ToTensor()
+    ),
+    "resized between": lambda: with_transforms(
+        T.RandomFlipLeftRight(), T.Resize(4), T.RandomHue(0.2)
+    ),
+    "coloured": lambda: with_transforms(
+        T.Cast(),
+        T.RandomBrightness(0.3),
+        T.RandomContrast(0.3),
+        T.RandomSaturation(0.3),
+        T.RandomColorJitter(0.2, 0.2, 0.2, 0.2),
+        T.RandomLighting(0.1),
+        T.ToTensor(),
+    ),
+    "nested": lambda: (
+        with_transforms(T.RandomFlipLeftRight())
+        .shard(2, 1)
+        .transform_first(T.ToTensor())
+        .filter(lambda sample: sample[1] != 1)
+        .take(6)
+    ),
+    "arrays": lambda: gluon.data.ArrayDataset(Images(22)._data).transform_first(T.ToTensor()),
+}
+PLAIN = {
+    "a subclass": lambda: with_transforms(Inverted()),
+    "a hook": lambda: with_transforms(hooked()),
+    "a function": lambda: Images(22).transform_first(lambda x: x + 1),
+    "both fields": lambda: Images(22).transform(lambda x, y: (x, y + 1)),
+    "a crop": lambda: with_transforms(T.RandomResizedCrop(4), T.ToTensor()),
+    "the dataset's own": lambda: Images(22, transform=lambda x, y: (2 * x, y)),
+}
+
+
+def two_passes(make, fast):
+    seed_all(0)
+    source = source_of(gluon.data.DataLoader(make(), 7, shuffle=True), fast)
+    batches = [batch for _ in range(2) for batch in source.batches()]
+    arrays = [x for batch in batches for x in (batch if isinstance(batch, list) else [batch])]
+    described = [(x.context, x.dtype, x.shape, x.asnumpy().tobytes()) for x in arrays]
+    return described, mx.nd.random.shuffle(mx.nd.arange(9)).asnumpy().tolist(), np.random.rand()
+
+
+@pytest.mark.parametrize("name", [*WHOLE, *PLAIN])
+def test_the_batches_and_the_generators_are_the_plain_paths(name, monkeypatch):
+    make, results, gather = {**WHOLE, **PLAIN}[name], [], _array_batches._gather
+    monkeypatch.setattr(
+        _array_batches, "_gather", lambda *given: results.append(gather(*given)) or results[-1]
+    )
+    assert two_passes(make, fast=True) == two_passes(make, fast=False)
+    assert {each is not None for each in results} == ({True} if name in WHOLE else set())
+
+
+def test_a_flip_of_an_odd_length_is_left_to_mxnet():
+    steps = _transforms.steps_of(T.RandomFlipLeftRight())
+    assert _transforms.transformed(mx.nd.zeros((2, 4, 5, 3)), steps) is None
+    assert _transforms.transformed(mx.nd.zeros((2, 5, 4, 3)), steps) is not None
+
+
+def test_a_transform_that_does_not_fit_raises_as_it_does_in_the_loader():
+    data = with_transforms(T.ToTensor(), T.Normalize((0, 0, 0), 1), shape=(4, 4, 2))
+    with pytest.raises(mx.MXNetError, match="channel"):
+        next(source_of(gluon.data.DataLoader(data, 4), fast=True).batches())
