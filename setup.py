@@ -1,4 +1,4 @@
-"""Builds the compiled metric kernels. Everything else is in pyproject.toml."""
+"""Builds the compiled kernels, for metrics and for images. Everything else is in pyproject.toml."""
 
 from glob import glob
 
@@ -14,5 +14,8 @@ kernels = Extension(
     # -fexceptions lets an error thrown inside MXNet pass through our frames to its engine.
     extra_compile_args=["-O3", "-fopenmp-simd", "-fno-trapping-math", "-fexceptions"],
 )
+pixels = Extension(
+    "estimator.data._pixels", ["estimator/data/_pixels.pyx"], extra_compile_args=["-O3"]
+)
 
-setup(ext_modules=cythonize([kernels], build_dir="build"))
+setup(ext_modules=cythonize([kernels, pixels], build_dir="build"))

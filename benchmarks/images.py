@@ -28,8 +28,8 @@ def mlp():
 
 # name: (net, data set, transforms before ToTensor and Normalize, optimizer, the least ratio)
 SCRIPTS = {
-    "MLP, FashionMNIST": (mlp, FashionMNIST, list, "sgd", 4),
-    "with Resize": (mlp, FashionMNIST, lambda: [transforms.Resize(32)], "sgd", 2.5),
+    "MLP, FashionMNIST": (mlp, FashionMNIST, list, "sgd", 6),
+    "with Resize": (mlp, FashionMNIST, lambda: [transforms.Resize(32)], "sgd", 4),
     "with RandomFlipLeftRight": (
         mlp,
         FashionMNIST,

@@ -129,9 +129,11 @@ class Script:
     def _dataset(self, count, seed):
         if self.layer != "images":
             return gluon.data.ArrayDataset(*self._arrays(count, seed))
-        steps = [transforms.Resize(2), transforms.ToTensor(), transforms.Normalize(0.5, 0.3)]
+        steps = [transforms.ToTensor(), transforms.Normalize(0.5, 0.3)]
+        shape = self.pick(f"image {seed}", (2, 2, 3), (8, 6, 3))
+        steps[:0] = [transforms.Resize(2)] * (shape[0] > 2)
         steps[:0] = [transforms.RandomFlipLeftRight()] * (seed == 1 and self.maybe("flips", 2))
-        return Images(count + 2, seed=seed).take(count).transform_first(transforms.Compose(steps))
+        return Images(count + 2, shape, seed).take(count).transform_first(transforms.Compose(steps))
 
     def _loader(self):
         order = self.pick("order", "fixed", "shuffled", "rollover", "buckets", "with replacement")

@@ -32,6 +32,8 @@ WHOLE = {
     "one block": lambda: Images(22).transform_first(T.ToTensor()),
     "normalised": lambda: with_transforms(T.ToTensor(), T.Normalize((0.1, 0.2, 0.3), [1, 2, 0.7])),
     "grey": lambda: with_transforms(T.ToTensor(), T.Normalize(0.13, 0.31), shape=(5, 7, 1)),
+    "cast first": lambda: with_transforms(T.Cast("float16"), T.ToTensor(), T.Normalize(0.1, 3)),
+    "cast last": lambda: with_transforms(T.ToTensor(), T.Cast("float64")),
     "resized": lambda: with_transforms(T.Resize((11, 5)), T.ToTensor(), T.Cast("float16")),
     "resized in ratio": lambda: with_transforms(T.Cast(), T.Resize(4, True, 2)),
     "flipped": lambda: with_transforms(
@@ -85,6 +87,15 @@ def test_the_batches_and_the_generators_are_the_plain_paths(name, monkeypatch):
     )
     assert two_passes(make, fast=True) == two_passes(make, fast=False)
     assert {each is not None for each in results} == ({True} if name in WHOLE else set())
+
+
+def test_pixels_that_a_handler_has_just_edited_are_read():
+    images, steps = mx.nd.zeros((500, 32, 32, 3), dtype="uint8"), _transforms.steps_of(T.ToTensor())
+    for value in (51, 255):
+        images[:] = value
+        batch = _transforms.looked_up(images, np.array([499, 0]), steps).asnumpy()
+        assert (batch == np.float32(value) / 255).all()
+    assert _transforms.looked_up(images, np.array([500]), steps) is None
 
 
 def test_a_flip_of_an_odd_length_is_left_to_mxnet():

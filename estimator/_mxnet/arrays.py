@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,18 +25,33 @@ def from_numpy(array: np.ndarray, context: Context, flag: int | None = None) -> 
 
     `flag` is for a type that numpy lacks, of which `array` holds the bits.
     """
-    library, handle, address = LIBRARY, ctypes.c_void_p(), ctypes.c_void_p()
-    shape = (ctypes.c_uint32 * array.ndim)(*array.shape)
-    flag = TYPE_FLAGS[array.dtype] if flag is None else flag
     on_gpu = context.device_type == "gpu"
-    host = mx.cpu() if on_gpu else context
-    device = host.device_typeid, host.device_id
-    create = library.MXNDArrayCreate if IS_MXNET_2 else library.MXNDArrayCreateEx
-    mx.base.check_call(create(shape, array.ndim, *device, 0, flag, ctypes.byref(handle)))
-    result = NDArray(handle)
-    mx.base.check_call(library.MXNDArrayGetData(handle, ctypes.byref(address)))
-    ctypes.memmove(address, array.ctypes.data, array.nbytes)  # no operator knows of it yet
+    flag = TYPE_FLAGS[array.dtype] if flag is None else flag
+    result = unwritten(array.shape, flag, mx.cpu() if on_gpu else context)
+    ctypes.memmove(_address_of(result), array.ctypes.data, array.nbytes)
     return result.as_in_context(context) if on_gpu else result
+
+
+def unwritten(shape: tuple[int, ...], flag: int, host: Context) -> Any:
+    """No operator knows of it yet, so its memory may be filled directly."""
+    handle, sizes = ctypes.c_void_p(), (ctypes.c_uint32 * len(shape))(*shape)
+    create = LIBRARY.MXNDArrayCreate if IS_MXNET_2 else LIBRARY.MXNDArrayCreateEx
+    device = host.device_typeid, host.device_id
+    mx.base.check_call(create(sizes, len(shape), *device, 0, flag, ctypes.byref(handle)))
+    return NDArray(handle)
+
+
+def _address_of(array: Array) -> int:
+    address = ctypes.c_void_p()
+    mx.base.check_call(LIBRARY.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    return address.value or 0
+
+
+def memory_of(array: Array, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """A view of a dense array on the host. It is good only while the array is held, and idle."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory: Any = (ctypes.c_char * size).from_address(_address_of(array))
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 class Fields(tuple):

@@ -10,7 +10,7 @@ import numpy as np
 from .._mxnet import Data, NDArray, mx
 from .._mxnet.arrays import TYPE_FLAGS, from_numpy
 from .._mxnet.unmodified import untouched
-from ._transforms import Step, steps_of, transformed
+from ._transforms import Step, looked_up, steps_of, transformed
 
 _data = mx.gluon.data
 _is_plain_loader = untouched(_data.DataLoader, "__iter__", "_prefetch_iter")
@@ -70,14 +70,24 @@ def _gather(recipe: _Recipe, samples: Any) -> Any:
     indices = np.asarray(samples)
     if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
         return None
-    fields = [_take(field, indices.astype(np.intp, copy=False)) for field in recipe.fields]
-    if recipe.steps and all(field is not None for field in fields):
-        fields[0] = transformed(fields[0], recipe.steps)
-    if any(field is None for field in fields):
+    indices = indices.astype(np.intp, copy=False)
+    others = [_take(field, indices) for field in recipe.fields[1:]]
+    if any(field is None for field in others):
         return None
+    if (first := _first_field(recipe, indices)) is None:  # last, for it may draw random numbers
+        return None
+    fields = [first, *others]
     if mx.is_np_array():
         fields = [field.as_np_ndarray() for field in fields]
     return fields if len(fields) > 1 else fields[0]
+
+
+def _first_field(recipe: _Recipe, indices: np.ndarray) -> Any:
+    field, steps = recipe.fields[0], recipe.steps
+    if steps and (batch := looked_up(field, indices, steps)) is not None:
+        return batch
+    batch = _take(field, indices)
+    return transformed(batch, steps) if steps and batch is not None else batch
 
 
 def _take(field: Any, indices: np.ndarray) -> Any:

@@ -1,7 +1,8 @@
 """Runs MXNet's own image transforms on a whole batch, as one graph, with the same bits.
 
 Those that accept a batch get it whole. Random ones are laid out once for each sample, in the
-samples' order, so they make the same draws, with no Python between them.
+samples' order, so they make the same draws, with no Python between them. Where each byte
+maps to one float, as with `ToTensor` and `Normalize`, MXNet's operators fill a table once.
 """
 
 from __future__ import annotations
@@ -9,8 +10,12 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._mxnet import Array, Block, NDArray, amp_is_on, mx
+from .._mxnet.arrays import TYPE_FLAGS, memory_of, unwritten
 from .._mxnet.unmodified import untouched
+from ._pixels import look_up
 
 _nn, _transforms = mx.gluon.nn, mx.gluon.data.vision.transforms
 _CALLS = ("__call__", "forward")
@@ -67,10 +72,45 @@ def _hashable(value: Any) -> Any:
     return value if type(value) in _PLAIN_VALUES else None
 
 
+def _is_on_host(images: Array) -> bool:
+    is_classic = not (mx.is_np_shape() or amp_is_on() or mx.autograd.is_recording())
+    return is_classic and type(images) is NDArray and images.context.device_type == "cpu"
+
+
+def looked_up(images: Array, rows: np.ndarray, steps: list[Step]) -> Array | None:
+    """These rows of all the images, transformed; or None if no table can do that."""
+    if not (_is_on_host(images) and images.dtype == np.uint8 and len(shape := images.shape) == 4):
+        return None
+    count, height, width, channels = shape
+    table = _table(tuple(steps), channels)
+    if table is None or rows.min() < 0 or rows.max() >= count:
+        return None
+    images.wait_to_read()
+    result = unwritten(
+        (len(rows), channels, height, width), TYPE_FLAGS[table.dtype], images.context
+    )
+    source = memory_of(images, (count, height * width, channels), np.uint8)
+    target = memory_of(result, (len(rows), channels, height * width), np.float32)
+    look_up(source, np.ascontiguousarray(rows, np.int64), table, target)
+    return result
+
+
+@lru_cache(maxsize=32)
+def _table(steps: tuple[Step, ...], channels: int) -> np.ndarray | None:
+    """What each byte of each channel becomes."""
+    kinds = [step.kind for step in steps if step.kind is not _transforms.Cast]
+    if kinds[:1] != [_transforms.ToTensor] or set(kinds[1:]) - {_transforms.Normalize}:
+        return None
+    every_byte = np.arange(256, dtype=np.uint8).repeat(channels).reshape(1, 256, 1, channels)
+    values = transformed(mx.nd.array(every_byte, mx.cpu(), np.uint8), list(steps))
+    if values is None or values.dtype != np.float32:
+        return None
+    return values.asnumpy().reshape(channels, 256)
+
+
 def transformed(images: Array, steps: list[Step]) -> Array | None:
     """None where the plain path must run. Then no random number has been drawn."""
-    is_classic = not (mx.is_np_shape() or amp_is_on() or mx.autograd.is_recording())
-    if not (is_classic and type(images) is NDArray and images.context.device_type == "cpu"):
+    if not _is_on_host(images):
         return None
     operator = _graph(tuple(steps), images.shape, images.dtype) if images.ndim == 4 else None
     return None if operator is None else operator(images)

@@ -1,0 +1,3 @@
+import numpy as np
+
+def look_up(images: np.ndarray, rows: np.ndarray, table: np.ndarray, out: np.ndarray) -> None: ...
