@@ -183,7 +183,8 @@ class Tracker:
         names: dict[str, Any] = {}
         for metric in self.metrics:
             for name in [metric.name] if isinstance(metric.name, str) else metric.name:
-                names[unique := self._unique(name, names)] = metric
+                unique = self._unique(name, names)
+                names[unique] = metric
                 if not is_built_in(metric):  # it may give several values, without names
                     names[f"{unique}."] = metric
         for metric in self.history_only:
