@@ -33,6 +33,13 @@ class ErrorRate(mx.metric.Accuracy):
         return name, 1 - value
 
 
+class KeepsOldGlobals(mx.metric.Accuracy):
+    global_num_inst = global_sum_metric = 0
+
+    def reset(self):
+        self.num_inst = self.sum_metric = 0
+
+
 def resetting(every):
     return handlers.on("batch_end", every)(
         lambda est: [metric.reset_local() for metric in est.train_metrics] and None
@@ -42,7 +49,15 @@ def resetting(every):
 @pytest.mark.parametrize("every", [2, 3])
 @pytest.mark.parametrize(
     "make",
-    [mx.metric.Accuracy, mx.metric.Loss, Hits, ErrorRate, metrics.ConfusionMatrix, mx.metric.PCC],
+    [
+        mx.metric.Accuracy,
+        mx.metric.Loss,
+        Hits,
+        ErrorRate,
+        KeepsOldGlobals,
+        metrics.ConfusionMatrix,
+        mx.metric.PCC,
+    ],
 )
 def test_the_history_has_the_whole_epoch_after_reset_local(make, every):
     expected = build(train_metrics=make()).fit(loader(), epochs=2)

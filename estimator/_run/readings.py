@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import warn
-from .._mxnet import Metric, mx_metric
+from .._mxnet import IS_MXNET_2, Metric, mx_metric
 from .._mxnet.arrays import plain
 from ..metrics import PearsonCorrelation
 from ..metrics._registry import built_in_kind, is_built_in
@@ -57,13 +57,16 @@ def _count(metric: Metric, name: str) -> Any:
 
 def has_data(metric: Metric, value: Any, whole: bool = False) -> bool:
     """NaN alone does not tell a metric that was never updated from one that has diverged."""
-    counts = ["num_inst", "global_num_inst", BANKED["num_inst"]][: None if whole else 1]
+    counts = ["num_inst", "global_num_inst", BANKED["num_inst"]][
+        : None if whole and not IS_MXNET_2 else 1
+    ]
     is_nan = isinstance(value, numbers.Real) and value != value
     return not is_nan or any(_count(metric, name) for name in counts)
 
 
 def read(metric: Metric, whole: bool = False) -> Readings:
     """Read where MXNet would not. `whole` includes what `reset_local` has dropped."""
+    whole = whole and not IS_MXNET_2  # which has no such method
     if is_built_in(metric):
         was_reset = whole and getattr(metric, "global_num_inst", 0) > metric.num_inst
         return metric.get_global_name_value() if was_reset else metric.get_name_value()
@@ -78,7 +81,8 @@ def read(metric: Metric, whole: bool = False) -> Readings:
 
 
 def _read_whole(twin: Metric) -> Readings:
-    keeps_globals = _count(twin, "global_num_inst") > _count(twin, "num_inst")
+    in_epoch = _count(twin, "num_inst") + _count(twin, BANKED["num_inst"])
+    keeps_globals = _count(twin, "global_num_inst") == in_epoch  # its `reset` may not clear them
     if _is_users(twin, "get_global") or (keeps_globals and not _is_users(twin, "get")):
         twin._has_global_stats = True
         return _named(twin, twin.get_global())
