@@ -18,7 +18,8 @@ from estimator import constraints, handlers, metrics
 from support import Buckets, Images, Lines, WithReplacement, call, cpus, ours, seed_all
 
 _FIRST = int(os.environ.get("RANDOM_RUNS_FROM", 0))
-SEEDS = range(_FIRST, _FIRST + int(os.environ.get("RANDOM_RUNS", 60)))
+_FOUND_FAULTS = {524, 839, 874, 1789, 1991}
+SEEDS = sorted({*range(_FIRST, _FIRST + int(os.environ.get("RANDOM_RUNS", 60))), *_FOUND_FAULTS})
 
 SAMPLES, BATCH, WORDS, EPOCHS = 36, 6, 20, 3  # a batch splits evenly among 1, 2 or 3 devices
 SPARSE_OPTIMIZERS = ["sgd", "adam", "adagrad", "ftrl"]
@@ -84,8 +85,9 @@ class Script:
     def _trainer(self, parameters):
         is_sparse = self.layer.startswith("sparse")
         names = SPARSE_OPTIMIZERS if is_sparse else OPTIMIZERS
-        # Adamax divides 0 by 0 for a row of an embedding that no batch has used.
-        name = self.pick("optimizer", *names, *["adamax"] * (self.layer == "dense"))
+        # Adamax divides 0 by 0 where a first gradient is zero, as for a row that no batch has used.
+        all_move = self.layer == "dense" and not self.choices["dropout"]
+        name = self.pick("optimizer", *names, *["adamax"] * all_move)
         settings = {"learning_rate": 0.05}
         if name in ("sgd", "nag"):
             settings["momentum"] = self.pick("momentum", 0.0, 0.9)

@@ -223,7 +223,8 @@ class LoaderSource(Source):
         if not self._draws_samples:
             return super()._rest_of(saved, used, state)
         is_watched, trained = bool(saved.checks), state.get("trained")
-        saved.draws = saved.draws if is_watched else used
+        if not is_watched:  # then whatever workers had drawn ahead is simply drawn anew
+            saved.draws, saved.has_ended = used, False
         drawing = self._listing(Drawing(self.journal, saved, self._draws_of(saved, state)))
         is_alike = drawing.replay(saved, used=used if trained is None else 0) or not is_watched
         is_alike &= state.get("dataset") in (None, self._dataset_fingerprint())

@@ -344,7 +344,11 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         limits = Limits(**{unit: estimator.max_epoch or estimator.max_batch})
         self.trained_epoch = self.trained_batch = -1
         # With resume on, MXNet numbers the batches in an epoch's checkpoint from 0.
-        self.__lag = int(unit == "epochs" and not self.batch_period)
+        # That would be the name of a save after its last batch, which `keep_best` may add.
+        adds_saves = self.keep_best and not (
+            self._value_monitor.is_live or saves_follow_validation(self, run)
+        )
+        self.__lag = int(unit == "epochs" and not (self.batch_period or adds_saves))
         found = find_for_resume(estimator, run, store)
         if run.workers.is_first:
             self.saved_checkpoints[:] = self.__retention.take_stock(store, found)

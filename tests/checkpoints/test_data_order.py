@@ -223,6 +223,14 @@ def test_a_sampler_whose_epoch_a_handler_sets_resumes_without_a_warning(tmp_path
     assert run(tmp_path, steps) + run(tmp_path) == run(tmp_path / "whole")
 
 
+def test_a_pass_that_workers_have_drawn_to_its_end_resumes_twice(tmp_path):
+    def data():
+        return indexed(shuffle=True, **WORKERS)
+
+    seen = [x for steps in (4, 1, None) for x in job(tmp_path, data, steps)[0]]
+    assert seen == job(tmp_path / "whole", data)[0]
+
+
 def test_checking_the_data_runs_none_of_its_transforms(tmp_path):
     drawn = []
     inputs = gluon.data.SimpleDataset(X).transform(lambda x: drawn.append(1) or x)
