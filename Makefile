@@ -3,7 +3,8 @@ PYTHON ?= python3
 MXNET ?= cpu
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCES := setup.py pyproject.toml $(wildcard estimator/*.pyx estimator/data/*.pyx estimator/_native/*.pxi estimator/_native/*.h)
+COMPILED := estimator estimator/data estimator/_step/fast
+SOURCES := setup.py pyproject.toml $(wildcard $(COMPILED:=/*.pyx) estimator/_native/*.pxi estimator/_native/*.h)
 TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis
 ON_MOCK_GPUS := MOCK_CUDA_DEVICES=4 MXNET_GPU_MEM_POOL_TYPE=Unpooled $(CURDIR)/tests/cuda/run
 
@@ -56,7 +57,7 @@ SANITIZED := env LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -pri
 sanitize: $(VENV)/.dev mock-cuda
 	rm -rf build/sanitize && mkdir -p build/sanitize
 	cp -r estimator tests setup.py pyproject.toml README.md LICENSE build/sanitize
-	cd build/sanitize && rm -f estimator/*.so estimator/data/*.so && \
+	cd build/sanitize && rm -f $(COMPILED:=/*.so) && \
 	  CFLAGS="$(SANITIZERS)" $(abspath $(BIN))/python setup.py -q build_ext --inplace
 	cd build/sanitize && $(SANITIZED) \
 	  $(abspath $(BIN))/python -m pytest -q -s tests/metrics tests/test_image_batches.py -k "not memory_is_flat" $(ARGS)
@@ -100,7 +101,7 @@ install-check: dist
 	tests/install_check.sh $(PYTHON)
 
 clean:
-	rm -rf .venv* build dist checkpoints *.egg-info estimator/*.so estimator/data/*.so
+	rm -rf .venv* build dist checkpoints *.egg-info $(COMPILED:=/*.so)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

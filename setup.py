@@ -1,21 +1,27 @@
-"""Builds the compiled kernels, for metrics and for images. Everything else is in pyproject.toml."""
+"""Builds the compiled modules. Everything else is in pyproject.toml."""
 
 from glob import glob
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-kernels = Extension(
-    "estimator._metrics",
-    ["estimator/_metrics.pyx"],
-    include_dirs=["estimator/_native"],
-    depends=sorted(glob("estimator/_native/*.h") + glob("estimator/_native/*.pxi")),
-    # No -march: simd.h builds each instruction set and picks one at run time.
-    # -fexceptions lets an error thrown inside MXNet pass through our frames to its engine.
-    extra_compile_args=["-O3", "-fopenmp-simd", "-fno-trapping-math", "-fexceptions"],
-)
-pixels = Extension(
-    "estimator.data._pixels", ["estimator/data/_pixels.pyx"], extra_compile_args=["-O3"]
-)
 
-setup(ext_modules=cythonize([kernels, pixels], build_dir="build"))
+def compiled(name: str, *flags: str) -> Extension:
+    return Extension(
+        name,
+        [name.replace(".", "/") + ".pyx"],
+        include_dirs=["estimator/_native"],
+        depends=sorted(glob("estimator/_native/*.h") + glob("estimator/_native/*.pxi")),
+        # No -march: the headers build each instruction set and pick one at run time.
+        # -fexceptions lets an error thrown inside MXNet pass through our frames to its engine.
+        extra_compile_args=["-O3", "-fopenmp-simd", "-fno-trapping-math", "-fexceptions", *flags],
+    )
+
+
+modules = [
+    compiled("estimator._metrics"),
+    compiled("estimator.data._rows"),
+    # The optimizers round as MXNet's do, and their square roots vectorise only without errno.
+    compiled("estimator._step.fast._driver", "-ffp-contract=off", "-fno-math-errno"),
+]
+setup(ext_modules=cythonize(modules, build_dir="build"))

@@ -8,45 +8,24 @@ host arrays runs no Python code.
 
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from libc.string cimport memcmp, memset
-
-import os
 
 import numpy
 
+include "_native/library.pxi"
+include "_native/threads.pxi"
 include "_native/kernels.pxi"
 include "_native/engine.pxi"
 
 
 cdef enum:
-    MAX_DIMENSIONS = 10
     MAX_PLANS = 1024  # sequence lengths can make the shapes endless
     MAX_UPDATES_KEPT_APART = 1 << 14  # their sums take 1 MiB, and R2's up to 32
-
-
-# Everything about an array that its plan depends on.
-cdef struct Form:
-    int dtype
-    int device_type
-    int device_id
-    int ndim
-    int[MAX_DIMENSIONS] shape
-
-cdef struct Array:
-    Handle handle
-    Form form
 
 
 cdef const Loops* available_loops[3]
 cdef int available_count = supported_loops(available_loops)
 cdef const Loops* active_loops = available_loops[0]
-cdef bint copies_forced = False
-cdef object array_type = None
-
-
-def set_array_type(cls):
-    global array_type
-    array_type = cls
+cdef bint copies_forced = not reads_every_layout  # a copy has the default layout
 
 
 def instruction_sets():
@@ -68,37 +47,6 @@ def force_copies(bint forced):
     global copies_forced
     previous, copies_forced = copies_forced, forced
     return previous
-
-
-cdef bint describe(object value, Array* out) except -1:
-    """Fill `out`, or return False for anything but a dense array of a type that kernels read."""
-    cdef int storage
-    cdef const int* shape
-    cdef Form* form = &out.form
-    memset(out, 0, sizeof(Array))
-    if not isinstance(value, array_type):
-        return False
-    out.handle = <Handle><uintptr_t>value.handle.value
-    check(lib.storage(out.handle, &storage))
-    if storage != 0:
-        return False
-    check(lib.dtype(out.handle, &form.dtype))
-    check(lib.context(out.handle, &form.device_type, &form.device_id))
-    check(lib.shape(out.handle, &form.ndim, &shape))
-    if not (0 <= form.dtype <= T_BOOL or form.dtype == T_BF16):
-        return False
-    if not 0 <= form.ndim <= MAX_DIMENSIONS:
-        return False
-    if form.ndim:
-        memcpy(form.shape, shape, form.ndim * sizeof(int))
-    return True
-
-
-cdef int64_t size_of(Form* form) noexcept:
-    cdef int64_t size = 1
-    for i in range(form.ndim):
-        size *= form.shape[i]
-    return size
 
 
 @cython.final
@@ -219,7 +167,7 @@ cdef class Accumulator:
         if type(preds) is not list or (labelled and (
             type(labels) is not list or len(<list>labels) != len(<list>preds)
         )):
-            if isinstance(preds, array_type) and (not labelled or isinstance(labels, array_type)):
+            if isinstance(preds, NDArray) and (not labelled or isinstance(labels, NDArray)):
                 labels, preds = [labels], [preds]
             else:
                 labels, preds = metric._as_lists(labels, preds)

@@ -206,7 +206,10 @@ OPTIMIZERS = [
     ),
     ("adam", {"wd": 0.01, "clip_gradient": 0.1}),
     ("adam", {"lr_scheduler": mx.lr_scheduler.FactorScheduler(2, 0.5), "begin_num_update": 3}),
+    ("nag", {}),
+    ("nag", {"momentum": 0.9, "wd": 0.01, "clip_gradient": 0.1}),
     ("rmsprop", {}),
+    ("rmsprop", {"centered": True, "clip_weights": 0.3, "wd": 0.01}),
     ("nadam", {}),
 ]
 
@@ -232,7 +235,7 @@ def reload_states(est, path):
     est.trainer.load_states(path)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "nag"])
 @pytest.mark.parametrize(
     "change",
     [
@@ -255,7 +258,7 @@ def test_a_trainer_or_net_that_a_handler_changes(optimizer, change, tmp_path):
         return [call("epoch_end", lambda est: change(est, str(tmp_path / "states")), package)]
 
     def make():
-        settings = {"momentum": 0.9} if optimizer == "sgd" else {}
+        settings = {"momentum": 0.9} if optimizer != "adam" else {}
         return {"net": mlp(dropout=True, hybrid=True), "optimizer": optimizer, "settings": settings}
 
     assert_as_on_stock(make_handlers=handlers, make=make)

@@ -36,6 +36,11 @@ WHOLE = {
     "cast last": lambda: with_transforms(T.ToTensor(), T.Cast("float64")),
     "resized": lambda: with_transforms(T.Resize((11, 5)), T.ToTensor(), T.Cast("float16")),
     "resized in ratio": lambda: with_transforms(T.Cast(), T.Resize(4, True, 2)),
+    "cropped": lambda: with_transforms(T.Resize(7), T.CenterCrop((4, 5)), T.ToTensor()),
+    "cropped and resized": lambda: with_transforms(T.CropResize(1, 2, 4, 3, 5, 1), T.ToTensor()),
+    "cropped between": lambda: with_transforms(
+        T.RandomHue(0.2), T.CenterCrop(4), T.CropResize(1, 0, 2, 3), T.RandomFlipLeftRight()
+    ),
     "flipped": lambda: with_transforms(
         T.RandomFlipLeftRight(), T.RandomFlipTopBottom(), T.ToTensor()
     ),
@@ -66,6 +71,7 @@ PLAIN = {
     "a function": lambda: Images(22).transform_first(lambda x: x + 1),
     "both fields": lambda: Images(22).transform(lambda x, y: (x, y + 1)),
     "a crop": lambda: with_transforms(T.RandomResizedCrop(4), T.ToTensor()),
+    "a crop beyond the image": lambda: with_transforms(T.CenterCrop(7)),
     "the dataset's own": lambda: Images(22, transform=lambda x, y: (2 * x, y)),
 }
 
@@ -79,14 +85,86 @@ def two_passes(make, fast):
     return described, mx.nd.random.shuffle(mx.nd.arange(9)).asnumpy().tolist(), np.random.rand()
 
 
+@pytest.fixture
+def gathers(monkeypatch):
+    """The batches that have been gathered."""
+    results, gather = [], _array_batches._gather
+
+    def noted(*given):
+        batch = gather(*given)
+        results.extend([batch] * (batch is not None))
+        return batch
+
+    monkeypatch.setattr(_array_batches, "_gather", noted)
+    return results
+
+
 @pytest.mark.parametrize("name", [*WHOLE, *PLAIN])
-def test_the_batches_and_the_generators_are_the_plain_paths(name, monkeypatch):
-    make, results, gather = {**WHOLE, **PLAIN}[name], [], _array_batches._gather
-    monkeypatch.setattr(
-        _array_batches, "_gather", lambda *given: results.append(gather(*given)) or results[-1]
-    )
+def test_the_batches_and_the_generators_are_the_plain_paths(name, gathers):
+    make = {**WHOLE, **PLAIN}[name]
     assert two_passes(make, fast=True) == two_passes(make, fast=False)
-    assert {each is not None for each in results} == ({True} if name in WHOLE else set())
+    assert len(gathers) == (2 * -(-len(make()) // 7) if name in WHOLE else 0)
+
+
+class Drawing(gluon.data.Sampler):
+    """Draws as it goes, so its order shows when the loader asked for each sample."""
+
+    def __iter__(self):
+        return (np.random.randint(20) for _ in range(20))
+
+    def __len__(self):
+        return 20
+
+
+def edit_pixels(data, images):
+    images._data[7:] = 9
+
+
+def edit_labels(data, images):
+    images._label[:] = 1
+
+
+def edit_transform(data, images):
+    data._dataset._fn._fn._children["0"]._children["1"]._mean = 0.9
+    data._dataset._fn._fn[0].hybridize()
+
+
+def select_others(data, images):
+    data._dataset._data._indices.reverse()
+
+
+@pytest.mark.parametrize("edit", [None, edit_pixels, edit_labels, edit_transform, select_others])
+@pytest.mark.parametrize("thread_pool", [False, True])
+def test_a_loader_with_workers_gives_the_batches_that_they_would(thread_pool, edit, gathers):
+    """Worker processes hold the dataset as it was when the loader was made."""
+
+    def two_epochs(fast):
+        seed_all(0)
+        images = Images(22)
+        dataset = images.take(20).transform_first(T.Compose([T.ToTensor(), T.Normalize(0.1, 2)]))
+        data = gluon.data.DataLoader(
+            dataset, 2, sampler=Drawing(), num_workers=1, thread_pool=thread_pool
+        )
+        for _ in range(2):
+            for x, y in source_of(data, fast).batches():
+                yield (
+                    x.dtype,
+                    y.dtype,
+                    x.asnumpy().tobytes(),
+                    y.asnumpy().tolist(),
+                    np.random.rand(),
+                )
+            if edit:
+                edit(data, images)
+
+    assert list(two_epochs(True)) == list(two_epochs(False))
+    assert len(gathers) == 20 if thread_pool or not edit else 10 <= len(gathers) < 20
+
+
+def test_random_transforms_are_left_to_workers(gathers):
+    data = gluon.data.DataLoader(WHOLE["flipped"](), 11, num_workers=1)
+    assert len(list(source_of(data, fast=True).batches())) == 2
+    assert not gathers
 
 
 def test_pixels_that_a_handler_has_just_edited_are_read():

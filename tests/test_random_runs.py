@@ -30,12 +30,12 @@ def test_a_script_gives_what_stock_gives(seed, tmp_path, monkeypatch):
     print(theirs.choices)
     expected = outcome(theirs.fit())
     mine = Script(seed, ours, tmp_path / "ours", extras=False)
-    paths = {name: mock.Mock(wraps=getattr(_transforms, name)) for name in ("_graph", "look_up")}
+    paths = {name: mock.Mock(wraps=getattr(_transforms, name)) for name in ("_graph", "Rows")}
     for name, path in paths.items():
         monkeypatch.setattr(_transforms, name, path)
     actual = outcome(mine.fit())
     assert any(path.called for path in paths.values()) == (mine.layer == "images")
-    assert paths["look_up"].called or mine.choices.get("image 2") != (2, 2, 3)
+    assert paths["Rows"].called or mine.choices.get("image 2") != (2, 2, 3)
     assert_same_weights(theirs.est, mine.est)
     np.testing.assert_allclose(actual.pop("values"), expected.pop("values"), rtol=1e-5)
     assert actual == expected

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,12 +26,12 @@ def from_numpy(array: np.ndarray, context: Context, flag: int | None = None) -> 
     """
     on_gpu = context.device_type == "gpu"
     flag = TYPE_FLAGS[array.dtype] if flag is None else flag
-    result = unwritten(array.shape, flag, mx.cpu() if on_gpu else context)
+    result = _unwritten(array.shape, flag, mx.cpu() if on_gpu else context)
     ctypes.memmove(_address_of(result), array.ctypes.data, array.nbytes)
     return result.as_in_context(context) if on_gpu else result
 
 
-def unwritten(shape: tuple[int, ...], flag: int, host: Context) -> Any:
+def _unwritten(shape: tuple[int, ...], flag: int, host: Context) -> Any:
     """No operator knows of it yet, so its memory may be filled directly."""
     handle, sizes = ctypes.c_void_p(), (ctypes.c_uint32 * len(shape))(*shape)
     create = LIBRARY.MXNDArrayCreate if IS_MXNET_2 else LIBRARY.MXNDArrayCreateEx
@@ -45,13 +44,6 @@ def _address_of(array: Array) -> int:
     address = ctypes.c_void_p()
     mx.base.check_call(LIBRARY.MXNDArrayGetData(array.handle, ctypes.byref(address)))
     return address.value or 0
-
-
-def memory_of(array: Array, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """A view of a dense array on the host. It is good only while the array is held, and idle."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory: Any = (ctypes.c_char * size).from_address(_address_of(array))
-    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 class Fields(tuple):

@@ -9,12 +9,24 @@ from typing import Any
 from . import mx
 
 # The shortcuts repeat what this release's Python does, and are tested against it.
-_KNOWN_MXNET = mx.__version__.startswith("1.9.")
+KNOWN_MXNET = mx.__version__.startswith("1.9.")
+
+
+class NoShortcut(Exception):
+    """The plain path must run. `Estimator.explain` shows the reason and the remedy."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(reason, remedy)
+        self.reason, self.remedy = reason, remedy
+
+
+def name_of(value: Any) -> str:
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def untouched(kind: type, *methods: str, exact: bool = True) -> Callable[[Any], bool]:
     """A test for an object of this type on which none of these methods has been replaced."""
-    if not _KNOWN_MXNET:
+    if not KNOWN_MXNET:
         return lambda value: False
     read, names = attrgetter(*methods), frozenset(methods)
     originals = read(kind)

@@ -1,90 +1,10 @@
-# Runs kernels on MXNet's engine: after the operator that writes their input, and before the next
-# one that overwrites it. Functions are bound at run time, so one build serves every MXNet.
-
-from libc.stdint cimport uint32_t, uintptr_t
-
-
-cdef extern from * nogil:
-    """
-    #define ATOMIC_ADD(counter, step) __atomic_add_fetch(counter, step, __ATOMIC_ACQ_REL)
-    """
-    int ATOMIC_ADD(int* counter, int step)
-
-
-ctypedef void* Handle
-ctypedef void (*Task)(void*, void*) noexcept nogil
-ctypedef void (*Cleanup)(void*) noexcept nogil
-
-cdef struct Context:
-    int device_type
-    int device_id
-
-# Room for a C++ mxnet::NDArray, which takes under 300 bytes.
-cdef struct ArrayBytes:
-    int64_t words[64]
-
-cdef struct Library:
-    int (*shape)(Handle, int*, const int**) noexcept nogil
-    int (*dtype)(Handle, int*) noexcept nogil
-    int (*storage)(Handle, int*) noexcept nogil
-    int (*context)(Handle, int*, int*) noexcept nogil
-    int (*data)(Handle, void**) noexcept nogil
-    int (*create)(const uint32_t*, uint32_t, int, int, int, int, Handle*) noexcept nogil
-    int (*detach)(Handle, Handle*) noexcept nogil
-    int (*release)(Handle) noexcept nogil
-    int (*wait)(Handle) noexcept nogil
-    int (*push)(
-        Task, void*, Cleanup, const Context*, Handle*, int, Handle*, int, const int*, int,
-        const char*
-    ) noexcept nogil
-    char (*in_onednn_layout)(void*) noexcept nogil
-    ArrayBytes (*to_default_layout)(Handle) noexcept nogil
-    void* (*operator_new)(size_t) noexcept nogil
+# Runs the metrics' kernels on MXNet's engine: after the operator that writes their input, and before
+# the next one that overwrites it.
 
 cdef enum:
-    CPU = 1
-    GPU = 2
-    # The engine runs an "asynchronous" task in the caller's thread if its inputs are ready.
-    # For small inputs that is cheaper than waking a worker.
-    NORMAL_TASK = 0
-    INLINE_IF_READY = 4
     INLINE_VALUES = 1 << 19
     # Every so many updates, wait for the update that many before the last.
     UPDATES_PER_MARKER = 16
-
-cdef Library lib
-cdef object check_call
-
-
-def bind(address_of, check):
-    """Take MXNet's functions from `address_of(*names)`, and its error check."""
-    global check_call
-    check_call = check
-    cdef uintptr_t[13] addresses = [
-        address_of("MXNDArrayGetShapeEx", "MXNDArrayGetShape"),
-        address_of("MXNDArrayGetDType"),
-        address_of("MXNDArrayGetStorageType"),
-        address_of("MXNDArrayGetContext"),
-        address_of("MXNDArrayGetData"),
-        address_of("MXNDArrayCreateEx", "MXNDArrayCreate"),
-        address_of("MXNDArrayDetach"),
-        address_of("MXNDArrayFree"),
-        address_of("MXNDArrayWaitToRead"),
-        address_of("MXEnginePushSyncND"),
-        address_of("_ZNK5mxnet7NDArray5Chunk8IsMKLDNNEv", "_ZNK5mxnet7NDArray5Chunk6IsDNNLEv"),
-        address_of("_ZNK5mxnet7NDArray15Reorder2DefaultEv"),
-        address_of("_Znwm"),
-    ]
-    memcpy(&lib, addresses, sizeof(lib))  # in the order of Library's fields
-    if lib.to_default_layout == NULL or lib.operator_new == NULL:
-        lib.in_onednn_layout = NULL
-    return lib.in_onednn_layout != NULL
-
-
-cdef inline int check(int status) except -1:
-    if status:
-        check_call(status)
-    return 0
 
 
 # Jobs may outlive their metric, so whichever finishes last frees this.
@@ -109,17 +29,9 @@ cdef void drop_reference(Shared* shared) noexcept nogil:
 
 
 cdef bint open_view(Handle* array, int dtype, View* view) noexcept nogil:
-    # A convolution's output may be in oneDNN's layout, which is known only now that it has run.
-    # MXNDArrayGetData would queue a reorder and wait, and so deadlock. Operators call these C++
-    # methods instead. The first belongs to the array's storage, which is its first member.
-    cdef ArrayBytes* plain
-    if lib.in_onednn_layout != NULL and lib.in_onednn_layout((<void**>array[0])[0]):
-        plain = <ArrayBytes*>lib.operator_new(sizeof(ArrayBytes))
-        plain[0] = lib.to_default_layout(array[0])
-        lib.release(array[0])
-        array[0] = plain
     view.dtype = dtype
-    return lib.data(array[0], <void**>&view.data) == 0 and view.data != NULL
+    view.data = values_in_task(array)
+    return view.data != NULL
 
 
 cdef void run_job(void* run_context, void* argument) noexcept nogil:

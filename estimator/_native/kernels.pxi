@@ -3,23 +3,10 @@
 # kernels.cu holds the twin of each for arrays on a GPU, with the same sums.
 
 from libc.math cimport exp, fabs, floor, isnan, log, pow, sqrt, trunc
-from libc.stdint cimport int32_t, int64_t
-from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy
-
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_t:
-        pass
-
-    int pthread_create(pthread_t*, const void*, void* (*)(void*) noexcept nogil, void*)
-    int pthread_join(pthread_t, void**)
+from libc.stdint cimport int32_t
 
 
 cdef extern from "simd.h" nogil:
-    enum:
-        T_F32, T_F64, T_BOOL, T_BF16
-
     ctypedef struct Loops:
         const char* name
         void (*widen)(const void*, int, int64_t, int64_t, int64_t, double*) noexcept nogil
@@ -72,13 +59,8 @@ cpdef enum Fault:
 cdef enum:
     BLOCK = 512           # values widened at a time: two blocks stay in the first-level cache
     NEGATIVE_SCAN = 512   # scores searched for a negative, besides those that the labels pick
-    MAX_THREADS = 4
+    COUNTING_THREADS = 4
     VALUES_A_THREAD = 1 << 20
-
-cdef int64_t threads = min(
-    MAX_THREADS,
-    len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
-)
 
 cdef double LOGIT_RANGE = 16.0
 
@@ -258,40 +240,28 @@ cdef int64_t top_k_hits(Work* w, int64_t begin, int64_t end) noexcept nogil:
     return hits
 
 
-cdef struct Share:
+cdef struct Hits:
     Work* work
-    int64_t begin
-    int64_t end
-    int64_t hits
-    pthread_t thread
-    bint started
+    int64_t[COUNTING_THREADS] by_part
 
 
-cdef void* count_share(void* argument) noexcept nogil:
-    cdef Share* share = <Share*>argument
-    share.hits = top_k_hits(share.work, share.begin, share.end)
-    return NULL
+cdef void count_part(void* argument, int64_t part, int64_t parts) noexcept nogil:
+    cdef Hits* hits = <Hits*>argument
+    cdef int64_t rows = hits.work.rows
+    hits.by_part[part] = top_k_hits(hits.work, rows * part // parts, rows * (part + 1) // parts)
 
 
 cdef void top_k(Work* w) noexcept nogil:
     # One core cannot use all of the memory's bandwidth. Counts add up alike on any number.
-    cdef Share[MAX_THREADS] shares
-    cdef int64_t i, hits = 0, count = min(threads, w.rows * w.plan.classes // VALUES_A_THREAD)
-    if count < 2 or w.pred.dtype != T_F32 or w.plan.inner > 1 or w.plan.label_rule != INDEX:
-        count = 1  # these need the one scratch row
-    for i in reversed(range(count)):
-        shares[i].work = w
-        shares[i].begin = w.rows * i // count
-        shares[i].end = w.rows * (i + 1) // count
-        shares[i].started = i and not pthread_create(
-            &shares[i].thread, NULL, count_share, &shares[i]
-        )
-    for i in range(count):
-        if shares[i].started:
-            pthread_join(shares[i].thread, NULL)
-        else:
-            count_share(&shares[i])
-        hits += shares[i].hits
+    cdef Hits counts
+    cdef int64_t hits = 0, parts = min(COUNTING_THREADS, w.rows * w.plan.classes // VALUES_A_THREAD)
+    if w.pred.dtype != T_F32 or w.plan.inner > 1 or w.plan.label_rule != INDEX:
+        parts = 1  # these need the one scratch row
+    memset(&counts, 0, sizeof(counts))
+    counts.work = w
+    run_in_parts(count_part, &counts, parts)
+    for i in range(COUNTING_THREADS):
+        hits += counts.by_part[i]
     add_ratio(w, hits, w.rows)
 
 

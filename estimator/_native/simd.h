@@ -6,9 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-/* MXNet's type flags. */
-enum { T_F32 = 0, T_F64 = 1, T_F16 = 2, T_U8 = 3, T_I32 = 4, T_I8 = 5, T_I64 = 6, T_BOOL = 7,
-       T_BF16 = 12 };
+#include "types.h"
 
 typedef struct {
     const char *name;

@@ -69,18 +69,19 @@ class Update:
         if self.ignore_stale_grad:
             gradients.even_out_stale(trainer, run.workers)
         if self._skip_nonfinite or self.ignore_stale_grad or self._clipping.given():
-            finite = self._guarded(trainer, size, scaled)
+            finite = self._guarded(trainer, size, scaled, fast)
         elif not (fast and fast_step(trainer, size)):
             trainer.step(size)
         trainers.zero_added_gradients(trainer)
         run.updates += finite and not scaled  # AMP's scaler may have skipped it, unseen
         return finite or not self._skip_nonfinite
 
-    def _guarded(self, trainer: Trainer, size: float, scaled: bool) -> bool:
+    def _guarded(self, trainer: Trainer, size: float, scaled: bool, fast: bool) -> bool:
         trainers.start(trainer)
         parameters, in_store = gradients.fresh(trainer), trainers.updates_in_store(trainer)
         if not (self._skip_nonfinite or self._clipping.given() or in_store):
-            trainer.step(size, ignore_stale_grad=True)
+            if not (fast and fast_step(trainer, size)):
+                trainer.step(size, ignore_stale_grad=True)
             return True
         if in_store:
             gradients.sum_on_first_device(parameters)
@@ -92,7 +93,8 @@ class Update:
         if finite and in_store:
             stale = {*trainers.trainable(trainer)} - {*parameters}
             trainers.step_in_store(trainer, size, [*stale] if self.ignore_stale_grad else [])
-        elif finite or scaled:  # AMP's scaler skips the step itself, and lowers the scale
+        # AMP's scaler skips the step itself, and lowers the scale.
+        elif (finite or scaled) and not (fast and fast_step(trainer, size, reduce=False)):
             trainer.update(size, ignore_stale_grad=self.ignore_stale_grad)
         if in_store or not finite:
             gradients.mark_used(parameters)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from .._mxnet import Data, NDArray, mx
+from .._mxnet import Array, Batch, Data, NDArray, mx
 from .._mxnet.arrays import TYPE_FLAGS, from_numpy
-from .._mxnet.unmodified import untouched
-from ._transforms import Step, looked_up, steps_of, transformed
+from .._mxnet.unmodified import NoShortcut, name_of, untouched
+from ._rows import Rows, indices_in
+from ._transforms import Step, check_transforms, is_random, looked_up, steps_of, transformed
 
 _data = mx.gluon.data
 _is_plain_loader = untouched(_data.DataLoader, "__iter__", "_prefetch_iter")
@@ -19,6 +24,8 @@ _is_downloaded = untouched(_data.dataset._DownloadedDataset, "__getitem__", exac
 _is_sampled = untouched(_data.dataset._SampledDataset, "__getitem__")
 _is_transformed = untouched(_data.dataset._LazyTransformDataset, "__getitem__")
 _is_of_first = untouched(_data.dataset._TransformFirstClosure, "__call__")
+_STACKING = (_data.dataloader.default_batchify_fn, _data.dataloader.default_mp_batchify_fn)
+_USE_ARRAYS = "If the samples fit in memory, give an ArrayDataset a numpy array for each field."
 
 
 class _Recipe(NamedTuple):
@@ -26,83 +33,185 @@ class _Recipe(NamedTuple):
     selections: list[list[int]]  # each maps the indices of one dataset to those of the next inside
     steps: list[Step]  # for the first field
 
+    def rows_of(self, samples: Any) -> np.ndarray | None:
+        if type(samples) in (list, np.ndarray):
+            for selection in self.selections:
+                samples = [selection[index] for index in samples]
+        return indices_in(samples)
+
+    def outline(self) -> list[Any]:
+        """All that its batches depend on, but for the rows' values."""
+        return [self.steps, *((type(x), x.dtype, x.shape[1:]) for x in self.fields)]
+
+
+class _Copy(NamedTuple):
+    """What worker processes hold: the dataset as it was when the loader was made."""
+
+    outline: list[Any]
+    checksums: list[Any]  # for each field, of each sample
+
+
+_copies: WeakKeyDictionary[Data, _Copy | None] = WeakKeyDictionary()
+
 
 def can_gather(loader: Data) -> bool:
-    return (
-        _is_plain_loader(loader)
-        and loader._batchify_fn is _data.dataloader.default_batchify_fn
-        and loader._num_workers == 0
-        and not loader._pin_memory
-        and loader._iter is None
-        and not loader.auto_reload
-        and _recipe_for(loader._dataset) is not None
-    )
+    with suppress(NoShortcut):
+        return bool(_recipe_of_loader(loader))
+    return False
 
 
-def gathered(loader: Data, index_batches: Iterator[Any]) -> Iterator[Any]:
-    for samples in index_batches:
-        dataset = loader._dataset  # read anew, like its fields: a handler may have replaced them
-        recipe = _recipe_for(dataset)
-        batch = None if recipe is None else _gather(recipe, samples)
-        yield loader._batchify_fn([dataset[i] for i in samples]) if batch is None else batch
+def check_gathering(loader: Data) -> None:
+    """Raise `NoShortcut` unless its batches will be gathered. It draws nothing."""
+    recipe = _recipe_of_loader(loader)
+    if recipe.steps:
+        check_transforms(recipe.fields[0], recipe.steps)
+    first = np.zeros(1, np.int64)
+    if any(_take(field, first) is None for field in recipe.fields):
+        raise NoShortcut("A field of the dataset is not a dense array of numbers.", _USE_ARRAYS)
 
 
-def _recipe_for(dataset: Any) -> _Recipe | None:
+def gathered(loader: Data, index_batches: Iterator[Any]) -> Iterator[Batch]:
+    """The loader's batches. From the first that cannot be gathered, it makes the rest itself."""
+    drawn: deque[Any] = deque()
+    ahead = loader._prefetch if loader._num_workers else 0  # samples are drawn when it would draw
+    while True:
+        drawn.extend(islice(index_batches, ahead + 1 - len(drawn)))
+        if not drawn or (batch := _batch_of(loader, drawn[0])) is None:
+            break
+        drawn.popleft()
+        yield batch
+    if drawn:
+        yield from loaded(loader, chain(drawn, index_batches))
+
+
+def loaded(loader: Data, index_batches: Iterator[Any]) -> Iterator[Batch]:
+    """These samples' batches, made by the loader."""
+    return chain.from_iterable(_first_and_rest(loader, index_batches))
+
+
+def _first_and_rest(loader: Data, index_batches: Iterator[Any]) -> Iterator[Iterable[Batch]]:
+    # The loader takes hold of its sampler as it makes its first batch.
+    sampler = loader._batch_sampler
+    loader._batch_sampler, loader._iter = index_batches, None
+    try:
+        batches = iter(loader)
+        first = list(islice(batches, 1))
+    finally:
+        loader._batch_sampler = sampler
+    yield first
+    yield batches
+
+
+def _recipe_of_loader(loader: Data) -> _Recipe:
+    if not _is_plain_loader(loader):
+        raise NoShortcut(f"{name_of(loader)} makes its own batches.", _USE_ARRAYS)
+    if loader._batchify_fn not in _STACKING:
+        raise NoShortcut("The loader has a batchify_fn.", "Pad the arrays once, and leave it out.")
+    if loader.auto_reload or loader._iter is not None:
+        raise NoShortcut("The loader begins its passes early.", "Drop auto_reload and refresh().")
+    recipe = _recipe_for(loader._dataset)
+    if loader._num_workers and (is_random(recipe.steps) or mx.is_np_array()):
+        raise NoShortcut(
+            "Workers have their own random numbers, and their own numpy mode.", "Use num_workers=0."
+        )
+    return recipe
+
+
+def _recipe_for(dataset: Any) -> _Recipe:
     if _is_arrays(dataset):
         return _Recipe(dataset._data, [], [])
     if _is_downloaded(dataset) and dataset._transform is None:  # MNIST, CIFAR and their like
         return _Recipe([dataset._data, dataset._label], [], [])
-    if _is_sampled(dataset) and (inner := _recipe_for(dataset._dataset)):
+    if _is_sampled(dataset):
+        inner = _recipe_for(dataset._dataset)
         return inner._replace(selections=[dataset._indices, *inner.selections])
     if _is_transformed(dataset) and _is_of_first(dataset._fn):
-        inner, steps = _recipe_for(dataset._data), steps_of(dataset._fn._fn)
-        if inner and steps is not None and type(inner.fields[0]) is NDArray:
-            return inner._replace(steps=[*inner.steps, *steps])
-    return None
+        inner = _recipe_for(dataset._data)
+        return inner._replace(steps=[*inner.steps, *steps_of(dataset._fn._fn)])
+    if _is_transformed(dataset) or _is_downloaded(dataset):
+        raise NoShortcut(
+            "The dataset's transform takes whole samples.",
+            "Give transform_first a Compose of MXNet's transforms.",
+        )
+    raise NoShortcut(f"{name_of(dataset)} is read a sample at a time.", _USE_ARRAYS)
 
 
-def _gather(recipe: _Recipe, samples: Any) -> Any:
-    """None where the plain path must say what the batch is, or what is wrong with it."""
-    if not isinstance(samples, (list, np.ndarray)):
+def _batch_of(loader: Data, samples: Any) -> Batch | None:
+    """None where the loader must say what the batch is, or what is wrong with it."""
+    try:
+        recipe = _recipe_of_loader(loader)  # anew: a handler may have replaced any part
+        rows = recipe.rows_of(samples)
+        has_copy = loader._num_workers and not loader._thread_pool
+        if rows is None or (has_copy and not _workers_agree(loader, recipe, samples, rows)):
+            return None
+    except (NoShortcut, IndexError):
         return None
-    for selection in recipe.selections:
-        samples = [selection[index] for index in samples]
-    indices = np.asarray(samples)
-    if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
+    fields = _gather(recipe, rows)
+    if fields is None:
         return None
-    indices = indices.astype(np.intp, copy=False)
-    others = [_take(field, indices) for field in recipe.fields[1:]]
-    if any(field is None for field in others):
-        return None
-    if (first := _first_field(recipe, indices)) is None:  # last, for it may draw random numbers
-        return None
-    fields = [first, *others]
+    if loader._pin_memory:
+        fields = [field.as_in_context(mx.cpu_pinned(loader._pin_device_id)) for field in fields]
     if mx.is_np_array():
         fields = [field.as_np_ndarray() for field in fields]
     return fields if len(fields) > 1 else fields[0]
 
 
-def _first_field(recipe: _Recipe, indices: np.ndarray) -> Any:
-    field, steps = recipe.fields[0], recipe.steps
-    if steps and (batch := looked_up(field, indices, steps)) is not None:
-        return batch
-    batch = _take(field, indices)
-    return transformed(batch, steps) if steps and batch is not None else batch
+def _workers_agree(loader: Data, recipe: _Recipe, samples: Any, rows: np.ndarray) -> bool:
+    checksums = [Rows(field).checksums(rows) for field in recipe.fields]
+    if any(each is None for each in checksums):
+        return False
+    if loader not in _copies:
+        _copies[loader] = loader._worker_pool.apply_async(_copy_in_worker).get(loader._timeout)
+    copy, samples = _copies[loader], np.asarray(samples)
+    return (
+        copy is not None
+        and copy.outline == recipe.outline()
+        and all((theirs[samples] == ours).all() for theirs, ours in zip(copy.checksums, checksums))
+    )
 
 
-def _take(field: Any, indices: np.ndarray) -> Any:
-    if type(field) is np.ndarray:
-        if field.dtype not in TYPE_FLAGS or not field.size:
-            return None
-        # `take` would first copy the whole of an array that is not contiguous.
-        rows = field.take(indices, axis=0) if field.flags.c_contiguous else field[indices]
-        return from_numpy(np.ascontiguousarray(rows), mx.current_context())
-    if type(field) is (mx.np.ndarray if mx.is_np_array() else NDArray):
-        shape, context = field.shape, field.context
-        if len(shape) < 2 or np.dtype(field.dtype) not in TYPE_FLAGS:
-            return None
-        if indices.min() < 0 or indices.max() >= shape[0]:
-            return None
-        positions = from_numpy(indices.astype(np.int64, copy=False), context)
-        return mx.nd.take(field.as_nd_ndarray(), positions)
+def _copy_in_worker() -> _Copy | None:
+    dataset = _data.dataloader._worker_dataset
+    with suppress(NoShortcut, IndexError):
+        recipe = _recipe_for(dataset)
+        if (rows := recipe.rows_of(np.arange(len(dataset)))) is not None:
+            checksums = [Rows(field).checksums(rows) for field in recipe.fields]
+            if not any(each is None for each in checksums):
+                return _Copy(recipe.outline(), checksums)
     return None
+
+
+def _gather(recipe: _Recipe, rows: np.ndarray) -> list[Array] | None:
+    others = [_take(field, rows) for field in recipe.fields[1:]]
+    if any(field is None for field in others):
+        return None
+    first = _first_field(recipe, rows)  # last, for it may draw random numbers
+    return None if first is None else [first, *others]
+
+
+def _first_field(recipe: _Recipe, rows: np.ndarray) -> Any:
+    field, steps = recipe.fields[0], recipe.steps
+    if not steps:
+        return _take(field, rows)
+    if type(field) is not NDArray:
+        return None
+    if (batch := looked_up(field, rows, steps)) is not None:
+        return batch
+    batch = _take(field, rows)
+    return None if batch is None else transformed(batch, steps)
+
+
+def _take(field: Any, rows: np.ndarray) -> Any:
+    if type(field) not in (np.ndarray, mx.np.ndarray if mx.is_np_array() else NDArray):
+        return None
+    if (batch := Rows(field).take(rows)) is not None:
+        return batch
+    if np.dtype(field.dtype) not in TYPE_FLAGS or not field.size:
+        return None
+    if rows.min() < 0 or rows.max() >= len(field):
+        return None
+    if type(field) is np.ndarray:  # not contiguous, or bound for a GPU
+        return from_numpy(np.ascontiguousarray(field[rows]), mx.current_context())
+    if field.ndim < 2:
+        return None
+    return mx.nd.take(field.as_nd_ndarray(), from_numpy(rows, field.context))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._mxnet import Batch, Data, NDArray, generators, mx
-from ._array_batches import can_gather, gathered
+from ._array_batches import can_gather, gathered, loaded
 from ._journal import Drawing, Journal, Pass, checksum
 from ._sampler import ShardedSampler
 from ._source import Source, State, skipped
@@ -272,16 +272,4 @@ class LoaderSource(Source):
         """The loader's batches of these samples."""
         if self.fast and can_gather(self.data):
             return gathered(self.data, index_batches)
-        return chain.from_iterable(self._loader_over(index_batches))
-
-    def _loader_over(self, index_batches: Iterator[list[int]]) -> Iterator[Iterable[Batch]]:
-        # The loader takes hold of its sampler as it makes its first batch.
-        loader, sampler = self.data, self.data._batch_sampler
-        loader._batch_sampler, loader._iter = index_batches, None
-        try:
-            batches = iter(loader)
-            first = list(islice(batches, 1))
-        finally:
-            loader._batch_sampler = sampler
-        yield first
-        yield batches
+        return loaded(self.data, index_batches)

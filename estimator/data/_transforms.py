@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._mxnet import Array, Block, NDArray, amp_is_on, mx
-from .._mxnet.arrays import TYPE_FLAGS, memory_of, unwritten
-from .._mxnet.unmodified import untouched
-from ._pixels import look_up
+from .._mxnet.unmodified import NoShortcut, name_of, untouched
+from ._rows import Rows
 
 _nn, _transforms = mx.gluon.nn, mx.gluon.data.vision.transforms
 _CALLS = ("__call__", "forward")
@@ -25,6 +24,8 @@ _WHOLE_BATCH = {
     _transforms.ToTensor: (),
     _transforms.Normalize: ("_mean", "_std"),
     _transforms.Resize: ("_size", "_keep", "_interpolation"),
+    _transforms.CropResize: ("_x", "_y", "_width", "_height", "_size", "_interpolation"),
+    _transforms.CenterCrop: ("_args",),
 }
 _FLIPS = (_transforms.RandomFlipLeftRight, _transforms.RandomFlipTopBottom)
 _RANDOM = {
@@ -38,13 +39,14 @@ _RANDOM = {
 }
 _SETTINGS = {**_WHOLE_BATCH, **_RANDOM}
 _IS_PLAIN = {
-    **{
-        kind: untouched(kind, *_CALLS, "hybrid_forward")
-        for kind in (*_SETTINGS, _nn.HybridSequential)
-    },
-    **{kind: untouched(kind, *_CALLS) for kind in (_transforms.Compose, _nn.Sequential)},
+    kind: untouched(kind, *_CALLS, *["hybrid_forward"] * hasattr(kind, "hybrid_forward"))
+    for kind in (*_SETTINGS, _nn.HybridSequential, _nn.Sequential, _transforms.Compose)
 }
-_PLAIN_VALUES = (int, float, bool, str)
+_PLAIN_VALUES = (int, float, bool, str, type(None))
+_REMEDY = (
+    "Apply it once beforehand, or keep to MXNet's Cast, ToTensor, Normalize, Resize, CenterCrop, "
+    "CropResize, flips and colour changes."
+)
 
 
 class Step(NamedTuple):
@@ -52,24 +54,39 @@ class Step(NamedTuple):
     settings: tuple[Any, ...]
 
 
-def steps_of(transform: Block) -> list[Step] | None:
-    """None if any part of it is not known to be MXNet's own, unchanged."""
+def steps_of(transform: Block) -> list[Step]:
+    """Raises `NoShortcut` if any part of it is not known to be MXNet's own, unchanged."""
     kind = type(transform)
     if kind not in _IS_PLAIN or not _IS_PLAIN[kind](transform):
-        return None
+        raise NoShortcut(f"The transform {name_of(transform)} runs a sample at a time.", _REMEDY)
     if transform._forward_hooks or transform._forward_pre_hooks:
-        return None
+        raise NoShortcut(f"The transform {name_of(transform)} has a hook.", "Detach it.")
     if kind in _SETTINGS:
-        settings = tuple(_hashable(getattr(transform, name)) for name in _SETTINGS[kind])
-        return None if None in settings else [Step(kind, settings)]
-    parts = [steps_of(child) for child in transform._children.values()]
-    return None if None in parts else [step for part in parts for step in part or ()]
+        return [Step(kind, _hashable([getattr(transform, name) for name in _SETTINGS[kind]]))]
+    return [step for child in transform._children.values() for step in steps_of(child)]
 
 
 def _hashable(value: Any) -> Any:
-    if type(value) in (list, tuple) and all(type(each) in _PLAIN_VALUES for each in value):
-        return tuple(value)
-    return value if type(value) in _PLAIN_VALUES else None
+    if type(value) in (list, tuple):
+        return tuple([each if type(each) in _PLAIN_VALUES else _hashable(each) for each in value])
+    raise NoShortcut(f"A transform's setting is a {name_of(value)}.", "Give it a tuple of floats.")
+
+
+def is_random(steps: list[Step]) -> bool:
+    return any(step.kind in _RANDOM for step in steps)
+
+
+def check_transforms(images: Any, steps: list[Step]) -> None:
+    if not (_is_on_host(images) and images.ndim == 4):
+        raise NoShortcut(
+            "Transforms run on a whole batch only for images in one NDArray on the host, "
+            "without AMP or numpy mode."
+        )
+    if _graph(tuple(steps), (2, *images.shape[1:]), images.dtype) is None:
+        raise NoShortcut(
+            "A flip is of an odd length, or a transform does not fit the images.",
+            "Flip images of an even size, and crop them to no more than theirs.",
+        )
 
 
 def _is_on_host(images: Array) -> bool:
@@ -81,18 +98,8 @@ def looked_up(images: Array, rows: np.ndarray, steps: list[Step]) -> Array | Non
     """These rows of all the images, transformed; or None if no table can do that."""
     if not (_is_on_host(images) and images.dtype == np.uint8 and len(shape := images.shape) == 4):
         return None
-    count, height, width, channels = shape
-    table = _table(tuple(steps), channels)
-    if table is None or rows.min() < 0 or rows.max() >= count:
-        return None
-    images.wait_to_read()
-    result = unwritten(
-        (len(rows), channels, height, width), TYPE_FLAGS[table.dtype], images.context
-    )
-    source = memory_of(images, (count, height * width, channels), np.uint8)
-    target = memory_of(result, (len(rows), channels, height * width), np.float32)
-    look_up(source, np.ascontiguousarray(rows, np.int64), table, target)
-    return result
+    table = _table(tuple(steps), shape[3])
+    return None if table is None else Rows(images).look_up(rows, table)
 
 
 @lru_cache(maxsize=32)
@@ -132,17 +139,30 @@ def _graph(steps: tuple[Step, ...], shape: tuple[int, ...], dtype: Any) -> Any:
             graph = _applied(steps[last:], graph)
             graph.infer_shape()
             graph.infer_type()
-        except mx.MXNetError:  # the plain path raises the error that users know
+        except (mx.MXNetError, NoShortcut):  # the plain path copes, or raises what users know
             return None
     return mx.nd.CachedOp(graph, [("static_alloc", True), ("static_shape", True)] * bool(random))
 
 
 def _applied(steps: tuple[Step, ...], graph: Any) -> Any:
     for kind, settings in steps:
+        if kind is _transforms.CenterCrop:  # the one that has no graph of its own
+            graph = _centre_of(graph, *settings[0][0])
+            continue
         twin = object.__new__(kind)
         vars(twin).update(zip(_SETTINGS[kind], settings))
         graph = twin.hybrid_forward(mx.sym, graph)
     return graph
+
+
+def _centre_of(images: Any, *size: int) -> Any:
+    ((*_, height, width, _),) = images.infer_shape()[1]
+    if [type(x) for x in size] != [int, int] or not (
+        0 < size[0] <= width and 0 < size[1] <= height
+    ):
+        raise NoShortcut("The crop would be resized.")
+    left, top = (width - size[0]) // 2, (height - size[1]) // 2
+    return images.slice_axis(-3, top, top + size[1]).slice_axis(-2, left, left + size[0])
 
 
 def _flips_are_sound(steps: tuple[Step, ...], sample: Any) -> bool:

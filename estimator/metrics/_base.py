@@ -6,7 +6,6 @@ class when one of them is read, so MXNet's `get` and any subclass see what they 
 
 from __future__ import annotations
 
-import ctypes
 import operator
 from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
@@ -15,8 +14,8 @@ from typing import Any, ClassVar, TypeVar, Union
 import numpy as np
 
 from .._checks import warn
-from .._metrics import Accumulator, Fault, bind, force_copies, set_array_type
-from .._mxnet import IS_MXNET_2, LIBRARY, Array, Metric, NDArray, mx, mx_metric
+from .._metrics import Accumulator, Fault
+from .._mxnet import IS_MXNET_2, Array, Metric, mx, mx_metric
 from ._arrays import as_array, by_device
 from ._device import DeviceSums, Partial, copied_to
 from ._plan import ROUNDING, Plan, Shape, mismatch
@@ -33,22 +32,6 @@ GIVEN_LOGITS = (
 )
 # The public metrics by name. A class enters by declaring `higher_is_better`.
 REGISTRY: dict[str, type[Compiled]] = {}
-
-
-def _address_of(*names: str) -> int:
-    # MXNet frees what we allocate with operator new, so a preloaded allocator's must come first.
-    libraries = [ctypes.CDLL(None)] * (names == ("_Znwm",)) + [LIBRARY]
-    functions = (getattr(library, name, None) for library in libraries for name in names)
-    function = next((function for function in functions if function is not None), None)
-    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-set_array_type(NDArray)
-_reads_every_layout = bind(_address_of, mx.base.check_call)
-if not _reads_every_layout and "MKLDNN" in {
-    feature.name for feature in mx.runtime.feature_list() if feature.enabled
-}:
-    force_copies(True)  # a copy has the default layout
 
 
 class _Attribute:

@@ -1,0 +1,20 @@
+"""Finds MXNet's C and C++ functions for the compiled modules, which link to no MXNet."""
+
+from __future__ import annotations
+
+import ctypes
+
+from . import LIBRARY, mx
+
+
+def address_of(*names: str) -> int:
+    """That of the first name that this MXNet has, or 0."""
+    # MXNet frees what we allocate with operator new, so a preloaded allocator's must come first.
+    libraries = [ctypes.CDLL(None)] * (names == ("_Znwm",)) + [LIBRARY]
+    functions = (getattr(library, name, None) for library in libraries for name in names)
+    function = next((function for function in functions if function is not None), None)
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def uses_onednn() -> bool:
+    return any(each.enabled for each in mx.runtime.feature_list() if each.name == "MKLDNN")

@@ -1,3 +1,0 @@
-import numpy as np
-
-def look_up(images: np.ndarray, rows: np.ndarray, table: np.ndarray, out: np.ndarray) -> None: ...
