@@ -45,6 +45,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/metrics.py --chart docs/metrics.png $(ARGS)
 	$(BIN)/python benchmarks/fit.py $(ARGS)
 	$(BIN)/python benchmarks/images.py $(ARGS)
+	$(BIN)/python benchmarks/peers.py --chart docs/runs.png $(ARGS)
 	$(BIN)/python benchmarks/checkpoint.py $(ARGS)
 	$(BIN)/python examples/launch_local.py 2 benchmarks/workers.py dist_sync
 
@@ -60,7 +61,8 @@ sanitize: $(VENV)/.dev mock-cuda
 	cd build/sanitize && rm -f $(COMPILED:=/*.so) && \
 	  CFLAGS="$(SANITIZERS)" $(abspath $(BIN))/python setup.py -q build_ext --inplace
 	cd build/sanitize && $(SANITIZED) \
-	  $(abspath $(BIN))/python -m pytest -q -s tests/metrics tests/test_image_batches.py -k "not memory_is_flat" $(ARGS)
+	  $(abspath $(BIN))/python -m pytest -q -s tests/metrics tests/test_image_batches.py \
+	  tests/test_update_kernels.py tests/test_whole_step.py -k "not memory_is_flat" $(ARGS)
 	cd build/sanitize && $(ON_MOCK_GPUS) $(SANITIZED) \
 	  python -m pytest -n 2 -q -s --timeout 900 -m gpu tests/metrics tests/cuda $(ARGS)
 

@@ -1,10 +1,12 @@
 """Whole runs beside MXNet's estimator: time, peak memory, and that the weights are the same."""
 
 import contextlib
+import os
 import resource
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import common
 import estimator
@@ -45,27 +47,45 @@ def resnet():
     return gluon.model_zoo.vision.resnet18_v1(classes=10)
 
 
-# name: (net, shape of a sample, classes, batch size, batches, the least ratio to MXNet)
+# name: (net, shape of a sample, classes, batch size, batches)
 MODELS = {
-    "MLP 64-64-10": (lambda: mlp(64, 10), (64,), 10, 32, 400, 1.8),
-    "MLP 784-128-10": (lambda: mlp(128, 10), (784,), 10, 128, 200, 1.8),
-    "MLP 64-64-1000, top-5": (lambda: mlp(64, 1000), (64,), 1000, 256, 60, 1.8),
-    "two convolutions": (convolutions, (1, 28, 28), 10, 64, 40, 1.0),
-    "ResNet-18": (resnet, (3, 32, 32), 10, 16, 8, 1.0),
-    "LSTM language model": (lstm, (20,), 500, 32, 30, 1.0),
+    "MLP 64-64-10": (lambda: mlp(64, 10), (64,), 10, 32, 400),
+    "MLP 784-128-10": (lambda: mlp(128, 10), (784,), 10, 128, 200),
+    "MLP 64-64-1000, top-5": (lambda: mlp(64, 1000), (64,), 1000, 256, 60),
+    "two convolutions": (convolutions, (1, 28, 28), 10, 64, 40),
+    "ResNet-18": (resnet, (3, 32, 32), 10, 16, 8),
+    "LSTM language model": (lstm, (20,), 500, 32, 30),
 }
+# (model, the data set's arrays, optimizer): the least ratio of MXNet's `fit` to ours
+FLOORS = {
+    ("MLP 64-64-10", "numpy", "sgd"): 5,
+    ("MLP 64-64-10", "NDArray", "sgd"): 5,
+    ("MLP 64-64-10", "numpy", "nag"): 3.5,
+    ("MLP 64-64-10", "numpy", "adam"): 3.5,
+    ("MLP 784-128-10", "numpy", "sgd"): 4,
+    ("MLP 784-128-10", "NDArray", "sgd"): 4,
+    ("MLP 784-128-10", "numpy", "adam"): 3.5,
+    ("MLP 64-64-1000, top-5", "numpy", "sgd"): 1.8,
+    ("MLP 64-64-1000, top-5", "NDArray", "sgd"): 1.8,
+    ("MLP 64-64-1000, top-5", "numpy", "adam"): 1.8,
+    ("two convolutions", "numpy", "sgd"): 1,
+    ("ResNet-18", "numpy", "sgd"): 1,
+    ("ResNet-18", "numpy", "adam"): 1.4,
+    ("LSTM language model", "numpy", "sgd"): 1,
+}
+COLUMNS = ("operators", "ours", "MXNet", "fit", "Floor", "evaluate", "predict")
 
 
 class Job:
-    def __init__(self, package, model, context, as_ndarray=False, optimizer="sgd"):
-        make, shape, classes, batch, self.batches, _ = MODELS[model]
+    def __init__(self, package, context, model, arrays="numpy", optimizer="sgd"):
+        make, shape, classes, batch, self.batches = MODELS[model]
         rng, samples = np.random.RandomState(0), batch * self.batches
         x = rng.rand(samples, *shape).astype("float32")
         y = rng.randint(classes, size=samples).astype("float32")
         if make is lstm:
             x = np.floor(x * classes)
             y = np.roll(x, 1, axis=1)
-        fields = map(mx.nd.array, (x, y)) if as_ndarray else (x, y)
+        fields = map(mx.nd.array, (x, y)) if arrays == "NDArray" else (x, y)
         self.data = gluon.data.DataLoader(gluon.data.ArrayDataset(*fields), batch, shuffle=True)
         mx.random.seed(0)
         net = make()
@@ -74,7 +94,8 @@ class Job:
         net(mx.nd.array(x[:batch], context))
         metrics = [mx.metric.Accuracy(axis=-1), mx.metric.Loss()]
         metrics += [mx.metric.TopKAccuracy(5)] * ("top-5" in model)
-        trainer = gluon.Trainer(net.collect_params(), optimizer, {"learning_rate": 0.01})
+        settings = {"learning_rate": 0.01, **({"momentum": 0.9} if optimizer == "nag" else {})}
+        trainer = gluon.Trainer(net.collect_params(), optimizer, settings)
         loss = gluon.loss.SoftmaxCrossEntropyLoss()
         self.est = package.Estimator(net, loss, metrics, trainer=trainer, context=context)
         self.est.logger.handlers.clear()
@@ -102,58 +123,59 @@ class Job:
 
         return microseconds_a_batch
 
+    def operators(self):
+        """A timer of the net's and the loss's operators, forward and backward, with no Python."""
+        est, (x, y) = self.est, next(iter(self.data))
+        graph = mx.sym.make_loss(est.loss(est.net(mx.sym.var("x")), mx.sym.var("y")))
+        parameters = est.net.collect_params()
+        arrays = {name: each.data().copy() for name, each in parameters.items()}
+        grads = {name: x.grad().copy() for name, x in parameters.items() if x.grad_req != "null"}
+        arrays.update(x=x.as_in_context(est.context[0]), y=y.as_in_context(est.context[0]))
+        unfused = {"MXNET_SUBGRAPH_BACKEND": "NONE", "MXNET_SUBGRAPH_VERBOSE": "0"}  # as in Gluon
+        with mock.patch.dict(os.environ, unfused):
+            executor = graph.bind(est.context[0], arrays, grads, aux_states=arrays)
+
+        def microseconds_a_batch():
+            start = time.perf_counter()
+            for _ in range(self.batches):
+                executor.forward(is_train=True)
+                executor.backward()
+            mx.nd.waitall()
+            return (time.perf_counter() - start) / self.batches * 1e6
+
+        return microseconds_a_batch
+
     def weights(self):
         return [p.data().asnumpy().tobytes() for p in self.est.net.collect_params().values()]
 
 
-def compare_times(options, context, targets):
-    common.header(
-        "Model",
-        "Data",
-        "Optimizer",
-        "fit, ours (µs a batch)",
-        "fit, MXNet",
-        "fit",
-        "evaluate",
-        "predict",
-    )
-    for model in options.models:
-        least = MODELS[model][-1]
-        variants = [(False, "sgd"), (True, "sgd"), (False, "adam")]
-        for as_ndarray, optimizer in variants if least > 1 else variants[:1]:
-            jobs = {
-                who: Job(x, model, context, as_ndarray, optimizer) for who, x in PACKAGES.items()
-            }
-            times = [
-                common.interleaved(
-                    {who: job.timer(method) for who, job in jobs.items()}, options.rounds
-                )
-                for method in ("fit", "evaluate", "predict")
-            ]
-            ratios = [each["MXNet"] / each["ours"] for each in times]
-            cells = [f"{times[0][who]:,.0f}" for who in PACKAGES] + [f"{x:.2f}x" for x in ratios]
-            common.row(model, "NDArray" if as_ndarray else "numpy", optimizer, *cells)
-            if options.context == "cpu":
-                targets.check(min(ratios[:2]) >= least, f"{model} is under {least}x")
-                targets.check(jobs["ours"].weights() == jobs["MXNet"].weights(), f"{model} differs")
+def compare_times(job_class, names, least, options, targets):
+    """Print a row of `COLUMNS`, after `names`."""
+    context = common.context_of(options)
+    jobs = {who: job_class(package, context, *names) for who, package in PACKAGES.items()}
+    limit, times = {"operators": job_class(stock, context, *names).operators()}, []
+    for method, others in (("fit", limit), ("evaluate", {}), ("predict", {})):
+        timers = {who: job.timer(method) for who, job in jobs.items()}
+        times.append(common.interleaved(others | timers, options.rounds))
+    ratios = [each["MXNet"] / each["ours"] for each in times]
+    first, *others = (f"{ratio:.2f}x" for ratio in ratios)
+    common.row(*names, *(f"{x:,.0f}" for x in times[0].values()), first, least, *others)
+    if options.context == "cpu":
+        name = ", ".join(names)
+        targets.check(ratios[0] >= least, f"{name} is under {least}x")
+        targets.check(ratios[1] >= (1.8 if "MLP" in name else 1), f"{name} evaluates slowly")
+        targets.check(jobs["ours"].weights() == jobs["MXNet"].weights(), f"{name} differs")
 
 
 def compare_memory(options, targets):
     print()
     common.header("Model", "Peak MB, MXNet", "ours", "ours, ten times the batches")
     for model in options.models:
-        peaks = []
-        for who, epochs in (("MXNet", 2), ("ours", 2), ("ours", 20)):
-            arguments = [
-                "--context",
-                options.context,
-                "--models",
-                model,
-                "--peak",
-                who,
-                str(epochs),
-            ]
-            peaks.append(float(subprocess.check_output([sys.executable, __file__, *arguments])))
+        command = [sys.executable, sys.argv[0], "--context", options.context, "--models", model]
+        peaks = [
+            float(subprocess.check_output([*command, "--peak", who, epochs]))
+            for who, epochs in (("MXNet", "2"), ("ours", "2"), ("ours", "20"))
+        ]
         common.row(model, *(f"{peak:.0f}" for peak in peaks))
         targets.check(peaks[1] <= 1.1 * peaks[0], f"{model} takes over 10% more memory")
         targets.check(peaks[2] <= 1.05 * peaks[1], f"{model}'s memory grows")
@@ -168,9 +190,11 @@ def peak_megabytes():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def main():
-    parser = common.parser(__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+def main(description, job_class, titles, floors):
+    """Each key of `floors` has the arguments of a job, with its model first."""
+    models = list(dict.fromkeys(names[0] for names in floors))
+    parser = common.parser(description)
+    parser.add_argument("--models", nargs="+", choices=models, default=models)
     parser.add_argument("--no-memory", action="store_true")
     parser.add_argument(
         "--peak", nargs=2, metavar=("WHO", "EPOCHS"), help="print one run's peak MB"
@@ -178,18 +202,21 @@ def main():
     options = parser.parse_args()
     context, targets = common.context_of(options), common.Targets()
     if options.peak:
-        job = Job(PACKAGES[options.peak[0]], options.models[0], context)
+        job = job_class(PACKAGES[options.peak[0]], context, options.models[0])
         with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as reset:
             reset.write("5")  # forget the peak of making the data
         job.fit(int(options.peak[1]))
         print(peak_megabytes())
         return
     common.describe_machine(context)
-    compare_times(options, context, targets)
+    common.header(*titles, *COLUMNS)
+    for names, least in floors.items():
+        if names[0] in options.models:
+            compare_times(job_class, names, least, options, targets)
     if not options.no_memory:
         compare_memory(options, targets)
     targets.finish()
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, Job, ("Model", "Data", "Optimizer"), FLOORS)

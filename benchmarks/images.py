@@ -1,8 +1,9 @@
 """The usual Gluon script, on a vision data set with transforms, beside MXNet's estimator."""
 
 import tempfile
+from collections.abc import Callable
+from typing import NamedTuple
 
-import common
 import fit
 
 import mxnet as mx
@@ -26,19 +27,25 @@ def mlp():
     return fit.mlp(128, 10)
 
 
-# name: (net, data set, transforms before ToTensor and Normalize, optimizer, the least ratio)
+class Script(NamedTuple):
+    least: float  # the ratio of MXNet's `fit` to ours
+    net: Callable = mlp
+    dataset: type = FashionMNIST
+    first: Callable = list  # the transforms before ToTensor and Normalize
+    optimizer: str = "sgd"
+    is_hybridized: bool = True
+    workers: int = 0
+
+
 SCRIPTS = {
-    "MLP, FashionMNIST": (mlp, FashionMNIST, list, "sgd", 6),
-    "with Resize": (mlp, FashionMNIST, lambda: [transforms.Resize(32)], "sgd", 4),
-    "with RandomFlipLeftRight": (
-        mlp,
-        FashionMNIST,
-        lambda: [transforms.RandomFlipLeftRight()],
-        "sgd",
-        2.5,
+    "MLP, FashionMNIST": Script(6),
+    "MLP, with Resize": Script(4, first=lambda: [transforms.Resize(32)]),
+    "MLP, with RandomFlipLeftRight": Script(2.5, first=lambda: [transforms.RandomFlipLeftRight()]),
+    "MLP, with two workers": Script(2.5, workers=2),
+    "MLP not hybridized, CIFAR10, Adam": Script(
+        2.5, dataset=CIFAR10, optimizer="adam", is_hybridized=False
     ),
-    "MLP not hybridized, CIFAR10, Adam": (mlp, CIFAR10, list, "adam", 2.5),
-    "LeNet, FashionMNIST": (lenet, FashionMNIST, list, "sgd", 1.6),
+    "LeNet, FashionMNIST": Script(1.9, lenet),
 }
 
 
@@ -57,17 +64,17 @@ def with_random_pixels(kind):
 class Job(fit.Job):
     batches = BATCHES
 
-    def __init__(self, package, script, context):
-        make, kind, first, optimizer, _ = SCRIPTS[script]
+    def __init__(self, package, context, script):
+        _, make, kind, first, optimizer, is_hybridized, workers = SCRIPTS[script]
         steps = transforms.Compose(
             [*first(), transforms.ToTensor(), transforms.Normalize(0.3, 0.35)]
         )
         dataset = with_random_pixels(kind).transform_first(steps)
-        self.data = gluon.data.DataLoader(dataset, BATCH, shuffle=True)
+        self.data = gluon.data.DataLoader(dataset, BATCH, shuffle=True, num_workers=workers)
         mx.random.seed(0)
         net = make()
         net.initialize(mx.init.Xavier(), ctx=context)
-        net.hybridize("not hybridized" not in script)
+        net.hybridize(is_hybridized)
         net(dataset[0][0].expand_dims(0).as_in_context(context))
         trainer = gluon.Trainer(net.collect_params(), optimizer, {"learning_rate": 0.01})
         loss = gluon.loss.SoftmaxCrossEntropyLoss()
@@ -79,29 +86,5 @@ class Job(fit.Job):
         super().fit(epochs)
 
 
-def main():
-    options = common.parser(__doc__).parse_args()
-    context, targets = common.context_of(options), common.Targets()
-    common.describe_machine(context)
-    common.header(
-        "Script", "fit, ours (µs a batch)", "fit, MXNet", "fit", "target", "evaluate", "predict"
-    )
-    for script, (*_, least) in SCRIPTS.items():
-        jobs = {who: Job(package, script, context) for who, package in fit.PACKAGES.items()}
-        times = [
-            common.interleaved(
-                {who: job.timer(method) for who, job in jobs.items()}, options.rounds
-            )
-            for method in ("fit", "evaluate", "predict")
-        ]
-        ratios = [each["MXNet"] / each["ours"] for each in times]
-        cells = [f"{ratio:.2f}x" for ratio in ratios]
-        common.row(script, *(f"{x:,.0f}" for x in times[0].values()), cells[0], least, *cells[1:])
-        if options.context == "cpu":
-            targets.check(ratios[0] >= least, f"{script} is under {least}x")
-            targets.check(jobs["ours"].weights() == jobs["MXNet"].weights(), f"{script} differs")
-    targets.finish()
-
-
 if __name__ == "__main__":
-    main()
+    fit.main(__doc__, Job, ("Script",), {(name,): x.least for name, x in SCRIPTS.items()})

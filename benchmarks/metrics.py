@@ -46,6 +46,7 @@ TARGETS = {
 MEMORY_BOUND = ("Accuracy", 1024, 8192)  # at most 1.3 times one pass of numpy.max
 SWEEP = [(16, 10), (33, 17), (127, 101), (64, 1001), (1024, 10), (511, 2049), (16, 8192)]
 SECONDS_A_ROUND = 0.05
+SHORT_PASS = 30  # updates of a new metric, which is then read
 
 
 def data(kind, batch, width):
@@ -153,6 +154,21 @@ def measure(name, batch, width, context, rounds):
     return common.interleaved(timers, rounds)
 
 
+def short_pass_ratio(name, batch, width, context, rounds):
+    cls, arguments, kind = KINDS[name]
+    labels, preds = ([mx.nd.array(x, context)] for x in data(kind, batch, width))
+
+    def one_pass(module):
+        metric = getattr(module, cls)(**arguments)
+        for _ in range(SHORT_PASS):
+            metric.update(labels, preds)
+        metric.get()
+
+    timers = {"ours": timer(lambda: one_pass(metrics)), "MXNet": timer(lambda: one_pass(mx.metric))}
+    times = common.interleaved(timers, rounds)
+    return times["MXNet"] / times["ours"]
+
+
 def draw(results, path):
     from matplotlib.figure import Figure
 
@@ -199,17 +215,20 @@ def main():
     warnings.simplefilter("ignore")
     common.describe_machine(context)
     columns = ["ours", "MXNet", "numpy.max", *RIVALS]
-    common.header("Metric", "Batch x width", *columns, "MXNet / ours", "Target")
+    common.header("Metric", "Batch x width", *columns, "MXNet / ours", "short pass", "Target")
     sweep = [(name, *size) for name in ("Accuracy", "Top-5", "MSE") for size in SWEEP]
     for point in [*TARGETS, *([] if options.no_sweep else sweep)]:
         times = measure(*point, context, options.rounds)
         ratio, least = times["MXNet"] / times["ours"], TARGETS.get(point)
         cells = [f"{times[who]:,.1f}" if who in times else "" for who in columns]
-        common.row(point[0], f"{point[1]} x {point[2]}", *cells, f"{ratio:.1f}", least or "")
+        short = least and short_pass_ratio(*point, context, options.rounds)
+        cells += [f"{ratio:.1f}", f"{short:.1f}" if short else "", least or ""]
+        common.row(point[0], f"{point[1]} x {point[2]}", *cells)
         if least:
             results[point] = times
         if least and options.context == "cpu":
             targets.check(ratio >= least, f"{point} is under {least}x")
+            targets.check(short >= least, f"{point} is under {least}x on a short pass")
             for rival in times.keys() & RIVALS:
                 targets.check(times["ours"] < times[rival], f"{point} is behind {rival}")
             if point == MEMORY_BOUND:

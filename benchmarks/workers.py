@@ -22,7 +22,7 @@ USUAL, BASELINE = "agreeing once in 16 batches", "gradients alone"
 
 
 def main():
-    job = fit.Job(estimator, "MLP 784-128-10", mx.cpu())
+    job = fit.Job(estimator, mx.cpu(), "MLP 784-128-10")
     ours, parameters = job.est, job.est.net.collect_params()
     if sys.argv[1] == "horovod":
         import horovod.mxnet as hvd

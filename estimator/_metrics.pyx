@@ -22,6 +22,8 @@ cdef enum:
     MAX_UPDATES_KEPT_APART = 1 << 14  # their sums take 1 MiB, and R2's up to 32
 
 
+# For host arrays, by `Compiled._plan_key` and forms: a short pass cannot repay making a plan.
+cdef dict common_plans = {}
 cdef const Loops* available_loops[3]
 cdef int available_count = supported_loops(available_loops)
 cdef const Loops* active_loops = available_loops[0]
@@ -134,6 +136,8 @@ cdef class Accumulator:
             if self.last_plan is None or memcmp(forms, self.last_forms, sizeof(forms)):
                 key = PyBytes_FromStringAndSize(<char*>forms, sizeof(forms))
                 self.last_plan = self.plans.get(key)
+                if self.last_plan is None:
+                    self.last_plan = common_plans.get((metric._plan_key(), key))
                 self.last_forms = forms
             pair.plan = self.last_plan
             if pair.plan is not None:
@@ -154,7 +158,12 @@ cdef class Accumulator:
                 self.plans = {}
             forms[0] = pair.label.form
             forms[1] = pair.pred.form
-            self.plans[PyBytes_FromStringAndSize(<char*>forms, sizeof(forms))] = pair.plan
+            key = PyBytes_FromStringAndSize(<char*>forms, sizeof(forms))
+            self.plans[key] = pair.plan
+            if not pair.plan.on_gpu and (kind := metric._plan_key()) is not None:
+                if len(common_plans) >= MAX_PLANS:
+                    common_plans.clear()
+                common_plans[kind, key] = pair.plan
         return pair
 
     def add(self, metric, labels, preds, bint labelled=True):
@@ -164,8 +173,8 @@ cdef class Accumulator:
         cdef HostSums host
         cdef Handle marker = NULL
         cdef bint added = False, per_update = False
-        if type(preds) is not list or (labelled and (
-            type(labels) is not list or len(<list>labels) != len(<list>preds)
+        if type(preds) is not list or (labelled and not (
+            isinstance(labels, list) and len(<list>labels) == len(<list>preds)
         )):
             if isinstance(preds, NDArray) and (not labelled or isinstance(labels, NDArray)):
                 labels, preds = [labels], [preds]

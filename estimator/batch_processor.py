@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Union
 
 from ._checks import warn
 from ._mxnet import Batch, Block, Context, NDArray, amp, mx, trainers
+from ._step.fast.kept import kept_by
 from ._step.fast.loss import apply_loss
 from ._step.fast.net import apply_net
+from ._step.fast.staging import Staging
+from ._step.fast.whole import Outputs, as_one_graph
 from ._step.fields import (
     as_arguments,
     field_of,
@@ -73,27 +77,29 @@ class BatchProcessor:
 
     def fit_batch(self, estimator: Estimator, train_batch: Batch, batch_axis: int = 0) -> Result:
         """Compute the gradients. Returns data, label, pred and loss, each with a shard a device."""
-        data, label = self._get_data_and_label(train_batch, estimator.context, batch_axis)
+        data, label = _on_devices(self, estimator, train_batch, batch_axis)
         weight = self._weight_shards(train_batch, estimator.context, batch_axis)
-        scaler = trainers.loss_scaler(estimator.trainer)
-        with mx.autograd.record():
-            pred = _outputs(estimator, estimator.net, data)
-            loss = _losses(estimator, estimator.loss, data, pred, label, weight, batch_axis)
-            heads = loss
-            if scaler is not None:
-                with amp().scale_loss(loss, estimator.trainer) as scaled:
-                    heads = scaled
-        for head in heads:
-            head.backward()
+        plain = partial(_trained, estimator, data, label, weight, batch_axis)
+        if weight is None and trainers.loss_scaler(estimator.trainer) is None:
+            pred, loss = as_one_graph(
+                estimator, estimator.net, estimator.loss, data, label, plain, training=True
+            )
+        else:
+            pred, loss = plain()
         zero_idle_gradients(estimator.trainer, data)
         return data, label, pred, loss
 
     def evaluate_batch(self, estimator: Estimator, val_batch: Batch, batch_axis: int = 0) -> Result:
         """Run the validation net and loss. Returns the same four lists as `fit_batch`."""
-        data, label = self._get_data_and_label(val_batch, estimator.context, batch_axis)
+        data, label = _on_devices(self, estimator, val_batch, batch_axis)
         weight = self._weight_shards(val_batch, estimator.context, batch_axis)
-        pred = _outputs(estimator, estimator.val_net, data)
-        loss = _losses(estimator, estimator.val_loss, data, pred, label, weight, batch_axis)
+        plain = partial(_evaluated, estimator, data, label, weight, batch_axis)
+        if weight is None:
+            pred, loss = as_one_graph(
+                estimator, estimator.val_net, estimator.val_loss, data, label, plain
+            )
+        else:
+            pred, loss = plain()
         return data, label, pred, loss
 
     def _get_data_and_label(
@@ -123,6 +129,55 @@ class BatchProcessor:
             return None
         splitter = self._splitter(batch, contexts, batch_axis)
         return split_fields(splitter, batch, self._weight_fields, "sample_weight")
+
+
+def fields_of(processor: BatchProcessor) -> list[Sequence[Any]]:
+    """The keys of the inputs, the labels and the sample weights."""
+    return [keys_of(getattr(processor, name)) for name in _ATTRIBUTES.values()]
+
+
+def _on_devices(
+    processor: BatchProcessor, estimator: Estimator, batch: Batch, batch_axis: int
+) -> tuple[list[Any], list[Any]]:
+    split = processor._get_data_and_label
+    # A split of the user's own might keep a buffer, which is soon written again.
+    if getattr(split, "__func__", None) is BatchProcessor._get_data_and_label:
+        batch = _staged(processor, estimator, batch)
+    return split(batch, estimator.context, batch_axis)
+
+
+def _staged(processor: BatchProcessor, estimator: Estimator, batch: Batch) -> Batch:
+    contexts = estimator.context
+    if contexts[0].device_type != "gpu" or not getattr(estimator, "fast_paths", False):
+        return batch
+    inputs, labels, _ = fields_of(processor)
+    return kept_by(estimator, Staging).staged(batch, [*inputs, *labels], contexts)
+
+
+def _trained(
+    estimator: Estimator,
+    data: list[Any],
+    label: list[Any],
+    weight: Shards | None,
+    batch_axis: int,
+    train_mode: bool = True,
+) -> Outputs:
+    with mx.autograd.record(train_mode):
+        pred = _outputs(estimator, estimator.net, data)
+        heads = loss = _losses(estimator, estimator.loss, data, pred, label, weight, batch_axis)
+        if trainers.loss_scaler(estimator.trainer) is not None:
+            with amp().scale_loss(loss, estimator.trainer) as scaled:
+                heads = scaled
+    for head in heads:
+        head.backward(train_mode=train_mode)
+    return pred, loss
+
+
+def _evaluated(
+    estimator: Estimator, data: list[Any], label: list[Any], weight: Shards | None, batch_axis: int
+) -> Outputs:
+    pred = _outputs(estimator, estimator.val_net, data)
+    return pred, _losses(estimator, estimator.val_loss, data, pred, label, weight, batch_axis)
 
 
 def _outputs(estimator: Estimator, net: Block, data: list[Any]) -> list[Any]:
@@ -164,6 +219,11 @@ def forward(
         fields = [batch, batch] if hasattr(batch, "shape") else batch  # a stand-in for the label
         data = own_split(fields, estimator.context, batch_axis)[0]
     else:
+        batch = _staged(processor, estimator, batch)
         splitter = processor._splitter(batch, estimator.context, batch_axis)
         data = split_fields(splitter, batch, processor._input_fields, "inputs")
-    return data, _outputs(estimator, estimator.val_net, data)
+    net, no_labels = estimator.val_net, [None] * len(data)
+    (pred,) = as_one_graph(
+        estimator, net, None, data, no_labels, lambda: (_outputs(estimator, net, data),)
+    )
+    return data, pred

@@ -16,6 +16,7 @@ from ._checks import warn
 from ._distributed.workers import Workers, workers_for
 from ._export.symbol import export
 from ._loop.evaluate import evaluate
+from ._loop.explain import explain
 from ._loop.fit import fit
 from ._loop.lockstep import lockstep_for
 from ._loop.predict import predict
@@ -208,6 +209,20 @@ class Estimator:
         source = source_of(data, self.fast_paths)
         with self.__placement_checked(self.val_net):
             return predict(self, self.__processor(), source, batch_axis, has_users_step)
+
+    def explain(self, data: Data) -> str:
+        """Which shortcuts `fit` takes on `data` and, for each that it does not, why. Print it.
+
+        Nothing is trained, no batch is loaded and no random number is drawn.
+        """
+        check_data(data, "data")
+        owners = {Estimator: self, BatchProcessor: self.batch_processor}
+        own_steps = (
+            f"{type(owner).__name__}.fit_batch"
+            for base, owner in owners.items()
+            if getattr(owner.fit_batch, "__func__", None) is not vars(base)["fit_batch"]
+        )
+        return explain(self, data, next(own_steps, None))
 
     def stop(self, reason: str = "stop was called", *, resumable: bool = False) -> None:
         """End the run after this batch or epoch, with `reason` as `history.stop_reason`.

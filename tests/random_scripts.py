@@ -19,7 +19,9 @@ from support import Buckets, Images, Lines, WithReplacement, call, cpus, ours, s
 
 _FIRST = int(os.environ.get("RANDOM_RUNS_FROM", 0))
 _FOUND_FAULTS = {524, 839, 874, 1789, 1991}
-SEEDS = sorted({*range(_FIRST, _FIRST + int(os.environ.get("RANDOM_RUNS", 60))), *_FOUND_FAULTS})
+_REACH_EVERY_PATH = {0, 1, 7, 12, 13, 25, 32, 87, 97, 109}
+_COUNT = int(os.environ.get("RANDOM_RUNS", 60))
+SEEDS = sorted({*range(_FIRST, _FIRST + _COUNT), *_FOUND_FAULTS, *_REACH_EVERY_PATH})
 
 SAMPLES, BATCH, WORDS, EPOCHS = 36, 6, 20, 3  # a batch splits evenly among 1, 2 or 3 devices
 SPARSE_OPTIMIZERS = ["sgd", "adam", "adagrad", "ftrl"]
@@ -34,7 +36,7 @@ class Script:
 
     def __init__(self, seed, package, folder, extras):
         self.package, self.folder, self.extras = package, str(folder), extras
-        self._random, self.choices = random.Random(seed), {}
+        self.seed, self._random, self.choices = seed, random.Random(seed), {}
         seed_all(seed)
         self.layer = self.pick(
             "layer", "dense", "dense", "images", "embedding", "sparse grad", "sparse"
@@ -58,6 +60,31 @@ class Script:
     def fit(self, *more):
         self.est.fit(self.train, self.val, event_handlers=[*self.listed, *more], **self.limit)
         return self
+
+    def paths(self):
+        """The shortcuts that it must take, if it has no extras."""
+        choices, is_sparse = self.choices, self.layer.startswith("sparse")
+        paths = {"gather"} | (set() if is_sparse else {"step", "evaluation"})
+        if self.layer == "images":
+            paths.add("table" if choices["image 2"] == (2, 2, 3) else "transforms")
+        if choices.get("workers") and choices["processes"]:
+            paths.add("worker processes")
+        has_store = choices["kvstore"] == "object" or (choices["kvstore"] and self.contexts[1:])
+        if not (is_sparse or (has_store and choices["update_on_kvstore"] is not False)):
+            has_momentum = bool(choices.get("momentum"))
+            operators = {
+                "sgd": "multi_sgd_mom_update" if has_momentum else "multi_sgd_update",
+                "nag": "nag_mom_update" if has_momentum else "sgd_update",
+                "adam": "adam_update",
+                "rmsprop": "rmspropalex_update" if choices.get("centered") else "rmsprop_update",
+            }
+            paths |= {operators[name] for name in operators.keys() & {choices["optimizer"]}}
+        return paths
+
+    def pick_apart(self, name, *options):
+        """From a generator of its own, so that the seeds which found faults keep their scripts."""
+        self.choices[name] = random.Random(f"{self.seed} {name}").choice(options)
+        return self.choices[name]
 
     def _net(self):
         net = nn.Sequential() if self.layer == "sparse" else nn.HybridSequential()
@@ -91,6 +118,8 @@ class Script:
         settings = {"learning_rate": 0.05}
         if name in ("sgd", "nag"):
             settings["momentum"] = self.pick("momentum", 0.0, 0.9)
+        if name == "rmsprop":
+            settings["centered"] = self.pick_apart("centered", False, True)
         if not is_sparse and self.maybe("wd"):
             settings["wd"] = 0.01
         if self.maybe("scheduler"):
@@ -149,7 +178,7 @@ class Script:
             "with replacement": lambda: {"sampler": WithReplacement(count)},
         }[order]()
         if self.layer != "images" and self.maybe("workers", 4):  # whose random flips would race
-            options.update(num_workers=2, thread_pool=True)
+            options.update(num_workers=2, thread_pool=not self.pick_apart("processes", True, False))
         elif self.layer == "dense" and self.maybe("noise"):
             dataset = dataset.transform_first(lambda x: x + np.float32(np.random.rand() / 9))
         return gluon.data.DataLoader(dataset, **{"batch_size": BATCH, **options})

@@ -159,11 +159,11 @@ def test_a_cached_loss_has_the_same_values_and_gradients(
         results.append((value.asnumpy().tobytes(), pred.grad.asnumpy().tobytes()))
     assert results[0] == results[1]
     assert vars(block) == before
-    assert (loss._cached(block, arguments) is not None) == (type(block) in loss._SETTINGS)
+    assert (loss._cached(block, arguments) is not None) == (type(block) in loss.KNOWN_LOSSES)
 
 
 def test_every_cached_loss_is_tested():
-    assert {kind.__name__ for kind in loss._SETTINGS} <= {name for name, _ in LOSSES}
+    assert {kind.__name__ for kind in loss.KNOWN_LOSSES} <= {name for name, _ in LOSSES}
 
 
 def test_a_loss_whose_weight_a_handler_changes():

@@ -1,13 +1,14 @@
 """Random scripts give stock's weights, and the same again when they are broken and resumed."""
 
 import random
-from unittest import mock
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from estimator import ValidationHandler
-from estimator.data import _transforms
+from estimator._step.fast import _driver, bound, update_rules
+from estimator.data import _array_batches, _transforms
 
 from random_scripts import SEEDS, Script
 from support import Crash, CrashAt, assert_same_weights, call, ours, stock, stock_files, weights
@@ -24,18 +25,54 @@ def outcome(script):
     }
 
 
+class Spy:
+    """Notes the name of a path as the real object takes it."""
+
+    def __init__(self, real, method, name, taken):
+        self.real, self.method, self.name, self.taken = real, method, name, taken
+
+    def __getattr__(self, attribute):
+        if attribute == self.method:
+            self.taken[self.name] += 1
+        return getattr(self.real, attribute)
+
+
+def paths_taken(monkeypatch):
+    taken = Counter()
+
+    def spy_on(module, kind, method, name):
+        make = getattr(module, kind)
+        monkeypatch.setattr(module, kind, lambda *x: Spy(make(*x), method, name(*x), taken))
+
+    spy_on(_array_batches, "Rows", "take", lambda field: "gather")
+    spy_on(_array_batches, "Rows", "checksums", lambda field: "worker processes")
+    spy_on(_transforms, "Rows", "look_up", lambda field: "table")
+    spy_on(bound, "BoundGraph", "run", lambda _, __, trained: "step" if trained else "evaluation")
+    spy_on(update_rules, "Updates", "push", lambda operator, _: operator)
+    transformed = _array_batches.transformed
+    monkeypatch.setattr(
+        _array_batches, "transformed", lambda *x: taken.update(["transforms"]) or transformed(*x)
+    )
+    return taken
+
+
+def test_the_seeds_reach_every_path(tmp_path):
+    scripts = (Script(seed, ours, tmp_path, extras=False) for seed in SEEDS[:120])
+    expected = {path for script in scripts for path in script.paths()}
+    data = {"gather", "worker processes", "table", "transforms"}
+    assert expected == {*data, "step", "evaluation", *_driver.FORMULAS}
+
+
 @every_seed
 def test_a_script_gives_what_stock_gives(seed, tmp_path, monkeypatch):
     theirs = Script(seed, stock, tmp_path / "stock", extras=False)
     print(theirs.choices)
     expected = outcome(theirs.fit())
     mine = Script(seed, ours, tmp_path / "ours", extras=False)
-    paths = {name: mock.Mock(wraps=getattr(_transforms, name)) for name in ("_graph", "Rows")}
-    for name, path in paths.items():
-        monkeypatch.setattr(_transforms, name, path)
+    taken = paths_taken(monkeypatch)
     actual = outcome(mine.fit())
-    assert any(path.called for path in paths.values()) == (mine.layer == "images")
-    assert paths["Rows"].called or mine.choices.get("image 2") != (2, 2, 3)
+    for path in mine.paths():  # more often than the checks of its first use would
+        assert taken[path] > (4 if path in _driver.FORMULAS else len(mine.contexts)), path
     assert_same_weights(theirs.est, mine.est)
     np.testing.assert_allclose(actual.pop("values"), expected.pop("values"), rtol=1e-5)
     assert actual == expected

@@ -49,7 +49,7 @@ def test_every_kernel_is_tested():
 @pytest.mark.parametrize("operator", RULES)
 class TestEachKernel:
     def test_it_passes_its_first_check(self, operator, dtype):
-        assert update_rules.rounds_as_mxnet(update_rules.rule_for(RULES[operator]), dtype)
+        assert update_rules.has_kernel(update_rules.rule_for(RULES[operator]), dtype)
 
     @pytest.mark.parametrize("limit", [None, 0.01])
     def test_many_weights_on_several_threads(self, operator, dtype, limit):
@@ -101,7 +101,7 @@ def test_a_kernel_that_rounds_otherwise_gives_way_to_the_operator(monkeypatch):
             return self.kernel.push(options, [rate * (1 + 1e-6) for rate in rates], decays)
 
     monkeypatch.setattr(update_rules, "Updates", Otherwise)
-    monkeypatch.setattr(update_rules, "rounds_as_mxnet", update_rules.rounds_as_mxnet.__wrapped__)
+    monkeypatch.setattr(update_rules, "has_kernel", update_rules.has_kernel.__wrapped__)
     runs = [build(stock, optimizer="adam"), None]
     runs[0].fit(loader(), epochs=2)
     runs[1] = build(optimizer="adam")

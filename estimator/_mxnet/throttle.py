@@ -13,17 +13,19 @@ _STEPS_IN_FLIGHT = 2
 _operators_made = 0
 
 
+def has_python_operators() -> bool:
+    held = mx.operator._registry.ref_holder
+    return bool(held) and any(isinstance(x, mx.operator.CustomOp) for x in list(held.values()))
+
+
 def python_operators_are_running() -> bool:
     """Whether a `Custom` operator exists, or has been made since the last call.
 
     It runs on a thread of the engine, and may draw from the same generator as the loader does.
     """
     global _operators_made
-    registry = mx.operator._registry
-    before, _operators_made = _operators_made, registry.counter
-    return before != _operators_made or any(
-        isinstance(held, mx.operator.CustomOp) for held in list(registry.ref_holder.values())
-    )
+    before, _operators_made = _operators_made, mx.operator._registry.counter
+    return before != _operators_made or has_python_operators()
 
 
 class Throttle:

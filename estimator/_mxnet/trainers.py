@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -60,6 +61,16 @@ def compresses_gradients(trainer: Trainer) -> bool:
 
 def updates_in_store(trainer: Trainer) -> bool:
     return bool(trainer._update_on_kvstore)
+
+
+def will_update_in_store(trainer: Trainer) -> bool:
+    """For dense weights. The trainer decides at its first step."""
+    if trainer._kv_initialized:
+        return updates_in_store(trainer)
+    store, chosen = map(store_settings(trainer).get, ("kvstore", "update_on_kvstore"))
+    is_alone = isinstance(store, str) and "dist" not in store and len(contexts_of(trainer)) == 1
+    by_default = os.environ.get("MXNET_UPDATE_ON_KVSTORE") != "0"
+    return store is not None and not is_alone and bool(by_default if chosen is None else chosen)
 
 
 def updates_on_servers(trainer: Trainer) -> bool:

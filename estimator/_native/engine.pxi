@@ -1,10 +1,15 @@
 # Runs the metrics' kernels on MXNet's engine: after the operator that writes their input, and before
 # the next one that overwrites it.
 
+cdef extern from "pythread.h":
+    unsigned long PyThread_get_thread_ident()
+
+
 cdef enum:
     INLINE_VALUES = 1 << 19
     # Every so many updates, wait for the update that many before the last.
     UPDATES_PER_MARKER = 16
+    JOBS_A_TASK = 16
 
 
 # Jobs may outlive their metric, so whichever finishes last frees this.
@@ -20,6 +25,7 @@ cdef struct Job:
     Handle[2] arrays  # label, prediction
     int[2] dtypes
     int64_t update
+    Job* next  # in the same task
 
 
 cdef void drop_reference(Shared* shared) noexcept nogil:
@@ -34,8 +40,7 @@ cdef bint open_view(Handle* array, int dtype, View* view) noexcept nogil:
     return view.data != NULL
 
 
-cdef void run_job(void* run_context, void* argument) noexcept nogil:
-    cdef Job* job = <Job*>argument
+cdef void run_job(Job* job) noexcept nogil:
     cdef Work work
     if not open_view(&job.arrays[1], job.dtypes[1], &work.pred):
         return
@@ -49,14 +54,67 @@ cdef void run_job(void* run_context, void* argument) noexcept nogil:
     job.shared.jobs_run += 1
 
 
-cdef void free_job(void* argument) noexcept nogil:
-    # The engine calls this even for a job that it skipped after an operator failed.
+cdef void run_jobs(void* run_context, void* argument) noexcept nogil:
     cdef Job* job = <Job*>argument
-    for i in range(2):
-        if job.arrays[i] != NULL:
-            lib.release(job.arrays[i])
-    drop_reference(job.shared)
-    free(job)
+    while job != NULL:
+        run_job(job)
+        job = job.next
+
+
+cdef void free_jobs(void* argument) noexcept nogil:
+    # The engine calls this even for a task that it skipped after an operator failed.
+    cdef Job* job
+    while argument != NULL:
+        job = <Job*>argument
+        argument = job.next
+        for i in range(2):
+            if job.arrays[i] != NULL:
+                lib.release(job.arrays[i])
+        drop_reference(job.shared)
+        free(job)
+
+
+# The jobs that the next task will run. They wait here only within `OnePush`.
+cdef struct Pending:
+    Job* first
+    Job* last
+    int jobs, reads, writes
+    int64_t values
+    Context context
+    Handle[2 * JOBS_A_TASK] read
+    Handle[2 * JOBS_A_TASK] written
+
+cdef Pending pending
+cdef list pending_sums = []  # which own the written handles
+cdef unsigned long collecting_thread = 0
+
+
+cdef int push_pending() except -1:
+    if pending.first == NULL:
+        return 0
+    cdef int kind = INLINE_IF_READY if pending.values <= INLINE_VALUES else NORMAL_TASK
+    cdef int status = lib.push(
+        run_jobs, pending.first, free_jobs, &pending.context, pending.read, pending.reads,
+        pending.written, pending.writes, &kind, 0, "estimator_metric",
+    )
+    pending.first = NULL
+    pending.jobs = pending.reads = pending.writes = pending.values = 0
+    del pending_sums[:]
+    return check(status)
+
+
+@cython.final
+cdef class OnePush:
+    """Makes this thread's updates one task. No array that they read may be written meanwhile."""
+
+    def __enter__(self):
+        global collecting_thread
+        collecting_thread = PyThread_get_thread_ident()
+
+    def __exit__(self, *error):
+        global collecting_thread
+        collecting_thread = 0
+        push_pending()
 
 
 cdef int create_variable(Handle* out) except -1:
@@ -98,6 +156,7 @@ cdef class HostSums:
         if marker[0] == NULL:
             create_variable(marker)
         else:
+            push_pending()
             with nogil:
                 status = lib.wait(marker[0])
             check(status)
@@ -106,11 +165,6 @@ cdef class HostSums:
     cdef int push(
         self, const Plan* plan, Array* label, Array* pred, int64_t update, Handle marker
     ) except -1:
-        cdef Context context = Context(CPU, pred.form.device_id)
-        cdef Handle[2] written = [self.order, marker]
-        cdef bint small = plan.outer * plan.classes * plan.inner <= INLINE_VALUES
-        cdef int kind = INLINE_IF_READY if small else NORMAL_TASK
-        cdef int first = label.handle == NULL
         cdef Job* job = <Job*>malloc(sizeof(Job))
         if job == NULL:
             raise MemoryError
@@ -120,25 +174,38 @@ cdef class HostSums:
         job.shared = self.shared
         job.dtypes[:] = [label.form.dtype, pred.form.dtype]
         job.update = update
+        job.next = NULL
         ATOMIC_ADD(&self.shared.references, 1)
         # Detached handles keep the memory alive, and not the autograd graph.
         cdef int status = lib.detach(pred.handle, &job.arrays[1])
-        if not status and not first:
+        if not status and label.handle != NULL:
             status = lib.detach(label.handle, &job.arrays[0])
         if status:
-            free_job(job)
+            free_jobs(job)
             return check(status)
         self.jobs_pushed += 1
-        return check(lib.push(
-            run_job, job, free_job, &context, &job.arrays[first], 2 - first,
-            written, 1 if marker == NULL else 2, &kind, 0, "estimator_metric",
-        ))
+        if pending.first == NULL:
+            pending.first, pending.context = job, Context(CPU, pred.form.device_id)
+        else:
+            pending.last.next = job
+        pending.last = job
+        pending.jobs += 1
+        pending.values += plan.outer * plan.classes * plan.inner
+        list_once(pending.read, &pending.reads, job.arrays[0])
+        list_once(pending.read, &pending.reads, job.arrays[1])
+        list_once(pending.written, &pending.writes, self.order)
+        list_once(pending.written, &pending.writes, marker)
+        if pending.jobs == JOBS_A_TASK or collecting_thread != PyThread_get_thread_ident():
+            return push_pending()
+        pending_sums.append(self)
+        return 0
 
     cdef finish(self):
         """Wait for every job, and return the fields of a `Partial`."""
         cdef Sums* sums = &self.shared.sums
         cdef int status
         cdef double[::1] target
+        push_pending()
         with nogil:
             status = lib.wait(self.order)
         failure = None

@@ -356,7 +356,7 @@ cdef inline int64_t within(double index, int64_t size) noexcept nogil:
 
 
 cdef void log_loss(Work* w) noexcept nogil:
-    cdef const Plan* plan = w.plan
+    cdef Plan plan = w.plan[0]  # a copy, which the compiler may keep in registers
     cdef double[NEGATIVE_SCAN] block
     cdef const double* scores
     cdef int64_t row, n, counted = 0
@@ -574,7 +574,7 @@ cdef void run_kernel(Work* w) noexcept nogil:
     cdef double[2 * BLOCK] small_scratch
     w.rows = w.plan.outer * w.plan.inner
     w.scratch = small_scratch
-    if w.plan.classes > BLOCK:
+    if w.plan.classes > BLOCK and (kernel != LOG_LOSS or w.plan.logits):
         w.scratch = <double*>malloc(2 * w.plan.classes * sizeof(double))
         if w.scratch == NULL:
             fail(w, NO_MEMORY, 2 * w.plan.classes)
@@ -601,5 +601,5 @@ cdef void run_kernel(Work* w) noexcept nogil:
         histogram(w)
     else:
         vectors(w)
-    if w.plan.classes > BLOCK:
+    if w.scratch != small_scratch:
         free(w.scratch)

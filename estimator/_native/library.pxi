@@ -114,6 +114,18 @@ cdef inline void* storage_of(Handle array) noexcept nogil:
     return (<void**>array)[0]
 
 
+cdef inline void list_once(Handle* arrays, int* count, Handle array) noexcept nogil:
+    """A task that names an array twice would wait for itself."""
+    cdef int i
+    if array == NULL:
+        return
+    for i in range(count[0]):
+        if storage_of(arrays[i]) == storage_of(array):
+            return
+    arrays[count[0]] = array
+    count[0] += 1
+
+
 cdef bint describe(object value, Array* out) except -1:
     """Fill `out`, or return False for anything but a dense array of a type that kernels read."""
     cdef int storage

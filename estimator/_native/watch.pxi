@@ -33,10 +33,11 @@ cdef class Watch:
     """Compares by identity, and keeps what it has seen, so that no address is used again."""
 
     cdef list objects  # each with its type and its dict of attributes
+    cdef list attributes  # each with its object's dict and its name
     cdef dict containers  # by id, each with what it held
 
     def __cinit__(self):
-        self.objects, self.containers = [], {}
+        self.objects, self.attributes, self.containers = [], [], {}
 
     def add(self, subject, *names):
         """Its attributes, its classes', and what the lists and dicts of these names hold."""
@@ -47,6 +48,13 @@ cdef class Watch:
             if (<PyTypeObject*>kind).tp_dict != NULL:
                 self.add_container(<object>(<PyTypeObject*>kind).tp_dict)
         for name in names:
+            self.add_container(attributes.get(name))
+
+    def add_attributes(self, subject, *names):
+        """Just these, and what they hold."""
+        attributes = vars(subject)
+        for name in names:
+            self.attributes.append((attributes, name, attributes.get(name)))
             self.add_container(attributes.get(name))
 
     cdef add_container(self, container):
@@ -62,6 +70,9 @@ cdef class Watch:
         cdef tuple entry
         for entry in self.objects:
             if type(entry[0]) is not entry[1] or entry[0].__dict__ is not entry[2]:
+                return False
+        for entry in self.attributes:
+            if (<dict>entry[0]).get(entry[1]) is not entry[2]:
                 return False
         for entry in self.containers.values():
             if type(entry[0]) is list:

@@ -11,16 +11,19 @@ from typing import Any
 
 from .._checks import warn
 from .._distributed.workers import Workers
+from .._metrics import OnePush
 from .._mxnet import Block, Metric, Model, NDArray, mx, mx_metric
 from .._mxnet.arrays import Fields, arrays_in, plain
 from .._mxnet.blocks import softmax_settings, takes_probabilities
 from ..history._table import as_recorded
 from ..metrics import Accuracy, BinaryAccuracy, Loss
+from ..metrics._base import REGISTRY
 from ..metrics._losses import SharedSum
 from ..metrics._registry import is_built_in
 from .merging import merge_metrics
 from .readings import has_data, read
 
+_COMPILED = frozenset(REGISTRY.values())
 ROLES = ("training", "validation")
 
 
@@ -69,7 +72,14 @@ def name_for_role(metrics: Iterable[Metric], role: str) -> None:
             metric.name = [in_role(name, role) for name in metric.name]
 
 
-def update_metric(metric: Metric, label: Any, pred: Any, loss: Any) -> None:
+def update_metrics(metrics: list[Metric], label: Any, pred: Any, loss: Any) -> None:
+    # A metric of the user's might write to the arrays that an earlier one has yet to read.
+    with OnePush() if _COMPILED.issuperset(map(type, metrics)) else nullcontext():
+        for metric in metrics:
+            _update_metric(metric, label, pred, loss)
+
+
+def _update_metric(metric: Metric, label: Any, pred: Any, loss: Any) -> None:
     try:
         if isinstance(metric, mx_metric.Loss):
             metric.update(0, loss)

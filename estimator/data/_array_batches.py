@@ -15,7 +15,15 @@ from .._mxnet import Array, Batch, Data, NDArray, mx
 from .._mxnet.arrays import TYPE_FLAGS, from_numpy
 from .._mxnet.unmodified import NoShortcut, name_of, untouched
 from ._rows import Rows, indices_in
-from ._transforms import Step, check_transforms, is_random, looked_up, steps_of, transformed
+from ._transforms import (
+    Step,
+    check_transforms,
+    is_random,
+    looked_up,
+    shape_after,
+    steps_of,
+    transformed,
+)
 
 _data = mx.gluon.data
 _is_plain_loader = untouched(_data.DataLoader, "__iter__", "_prefetch_iter")
@@ -68,6 +76,17 @@ def check_gathering(loader: Data) -> None:
     first = np.zeros(1, np.int64)
     if any(_take(field, first) is None for field in recipe.fields):
         raise NoShortcut("A field of the dataset is not a dense array of numbers.", _USE_ARRAYS)
+
+
+def shapes_of_batch(loader: Data) -> list[tuple[int, ...]] | None:
+    """Those of a full batch's fields, where they are known without loading one."""
+    size = getattr(getattr(loader, "_batch_sampler", None), "_batch_size", None)
+    with suppress(NoShortcut):
+        check_gathering(loader)
+        first, *others = (recipe := _recipe_of_loader(loader)).fields
+        shapes = [shape_after(first, recipe.steps), *(field.shape[1:] for field in others)]
+        return [(size, *shape) for shape in shapes] if size else None
+    return None
 
 
 def gathered(loader: Data, index_batches: Iterator[Any]) -> Iterator[Batch]:

@@ -89,6 +89,13 @@ def check_transforms(images: Any, steps: list[Step]) -> None:
         )
 
 
+def shape_after(images: Any, steps: list[Step]) -> tuple[int, ...]:
+    """Of one sample."""
+    with mx.name.NameManager():
+        sample = mx.sym.var("image", shape=images.shape[1:])
+        return _applied(tuple(steps), sample).infer_shape()[1][0] if steps else images.shape[1:]
+
+
 def _is_on_host(images: Array) -> bool:
     is_classic = not (mx.is_np_shape() or amp_is_on() or mx.autograd.is_recording())
     return is_classic and type(images) is NDArray and images.context.device_type == "cpu"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .._checks import check_metrics
 from .._mxnet import Metric
 from .._run import Hooks, Traits
-from .._run.tracker import update_metric
+from .._run.tracker import update_metrics
 from ..events import BatchEnd, EpochBegin
 
 if TYPE_CHECKING:
@@ -32,5 +32,4 @@ class MetricHandler(EpochBegin, BatchEnd, Hooks):
             metric.reset()
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        for metric in self.metrics:
-            update_metric(metric, kwargs["label"], kwargs["pred"], kwargs["loss"])
+        update_metrics(self.metrics, kwargs["label"], kwargs["pred"], kwargs["loss"])

@@ -83,6 +83,8 @@ def added(partials: Sequence[np.ndarray]) -> np.ndarray:
 
 def in_order(partials: Sequence[np.ndarray], width: int) -> np.ndarray:
     """A row for each update and device, in that order. Those that got nothing are zeros."""
+    if len(partials) == 1:
+        return partials[0].reshape(-1, width)
     rows = np.zeros((max(map(len, partials)) // width, len(partials), width))
     for index, sums in enumerate(partials):
         rows[: len(sums) // width, index] = sums.reshape(-1, width)
@@ -114,6 +116,8 @@ class Compiled(mx_metric.EvalMetric):
     # The attributes that make up the state; a dot reaches into one.
     _state: ClassVar[tuple[str, ...]] = COUNTS
     _labelled: ClassVar[bool] = True
+    _settings: ClassVar[list[str]] = []
+    _shares_plans: ClassVar[bool] = False  # for a `_plan` that neither warns nor keeps anything
     _valid_labels = "Labels must be class indices, from 0 to one below the number of classes."
     _valid_predictions = "Give class indices, or a score for each class."
     _notice = ""
@@ -124,6 +128,7 @@ class Compiled(mx_metric.EvalMetric):
         super().__init_subclass__(**options)
         if "higher_is_better" in vars(cls) and cls.__module__.startswith(f"{__package__}."):
             REGISTRY[cls.__name__] = cls
+        cls._settings = [name for name in dir(cls) if isinstance(getattr(cls, name), Setting)]
 
     @cached_property
     def _accumulator(self) -> Accumulator:
@@ -179,8 +184,8 @@ class Compiled(mx_metric.EvalMetric):
 
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
         """Add the sums from the host and from each device to the attributes."""
-        totals, counts = in_order(partials, 2).T
-        self._add(totals, counts.sum())
+        rows = in_order(partials, 2)
+        self._add(rows[:, 0], sum(rows[:, 1].tolist()))
 
     def _merge(self, other: Metric) -> None:
         for name in self._state:
@@ -226,8 +231,7 @@ class Compiled(mx_metric.EvalMetric):
     def _identity(self) -> str:
         cls = type(self)
         kind = next(base for base in cls.__mro__ if base.__module__.startswith(__package__))
-        names = [name for name in dir(cls) if isinstance(getattr(cls, name), Setting)]
-        settings = ", ".join(f"{name.lstrip('_')}={getattr(self, name)!r}" for name in names)
+        settings = ", ".join(f"{x.lstrip('_')}={getattr(self, x)!r}" for x in self._settings)
         return f"{kind.__name__}({settings})"
 
     def _settle(self) -> None:
@@ -274,14 +278,24 @@ class Compiled(mx_metric.EvalMetric):
     def _prepare(self, label: Array, pred: Array) -> tuple[Any, Any, Plan | None]:
         pred = as_array(pred, "predictions")
         if not self._labelled:
-            return None, pred, self._full_plan((), pred.shape) if pred.size else None
+            shape = pred.shape
+            return None, pred, self._full_plan((), shape) if all(shape) else None
         label = as_array(label, "labels")
-        if not (label.size and pred.size):
-            if label.size or pred.size:
-                raise mismatch(label.shape, pred.shape, "Only one of them is empty.")
+        shapes = label.shape, pred.shape
+        if not all(map(all, shapes)):
+            if any(map(all, shapes)):
+                raise mismatch(*shapes, "Only one of them is empty.")
             return label, pred, None
-        label, pred = self._align(label, pred)
-        return label, pred, self._full_plan(label.shape, pred.shape)
+        aligned = self._align(label, pred)
+        if aligned[0] is not label or aligned[1] is not pred:
+            shapes = aligned[0].shape, aligned[1].shape
+        return *aligned, self._full_plan(*shapes)
+
+    def _plan_key(self) -> Any:
+        """What its plans depend on, if other metrics may use them."""
+        if not (self._shares_plans and REGISTRY.get(type(self).__name__) is type(self)):
+            return None
+        return type(self), repr([vars(self).get(name, ...) for name in self._settings])
 
     def _full_plan(self, label: Shape, pred: Shape) -> Plan:
         plan = self._plan(label, pred)

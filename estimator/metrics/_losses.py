@@ -20,6 +20,7 @@ class Loss(Compiled, mx_metric.Loss):
 
     higher_is_better = False
     _labelled = False
+    _shares_plans = True
 
     def update(self, _: Any, preds: Any) -> None:
         accumulator = self._accumulator
@@ -107,6 +108,7 @@ class _LogLoss(Compiled):
     axis = Setting(1)
     from_logits = Setting(False)
     ignore_label = Setting()
+    _shares_plans = True
     _notice = (
         "was given a negative score, but reads probabilities. For logits, use the metric of "
         "this name in estimator.metrics with from_logits=True."

@@ -122,6 +122,11 @@ def as_compiled(metrics: Iterable[Metric]) -> Iterator[None]:
         yield
 
 
+def runs_compiled(metric: Metric) -> bool:
+    cls = _in_place_of(type(metric)) or type(metric)
+    return cls.update.__module__.startswith(f"{__package__}.") and "update" not in vars(metric)
+
+
 @contextmanager
 def _lent(metric: Metric, cls: type) -> Iterator[None]:
     metric._lent_by, metric.__class__ = type(metric), cls

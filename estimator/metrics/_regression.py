@@ -19,6 +19,7 @@ _OUTPUTS_KEPT_APART = 64  # R2's sums for more would take too much room
 
 class _Error(Compiled):
     average = Setting("macro")
+    _shares_plans = True
     _power: ClassVar[int] = 2
     _rooted: ClassVar[bool] = False
 

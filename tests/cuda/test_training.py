@@ -12,7 +12,7 @@ from mxnet.gluon import nn
 
 from estimator import constraints, handlers
 from estimator._step import gradients
-from estimator._step.fast.loss import _SETTINGS as CACHED_LOSSES
+from estimator._step.fast.loss import KNOWN_LOSSES
 from estimator.handlers import terminate_on_nan
 
 from support import Scripted, arrays, build, call, gpus, loader, mlp, ours, stock, weights
@@ -36,7 +36,7 @@ def counts_of_a_step(package, contexts, loss, labels, **options):
 
 
 @on_one_two_and_four
-@pytest.mark.parametrize("kind", CACHED_LOSSES, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", KNOWN_LOSSES, ids=lambda kind: kind.__name__)
 def test_a_step_launches_what_stocks_does_and_copies_nothing_to_the_host(kind, count):
     labels = np.zeros((32,) if "Softmax" in kind.__name__ else (32, 3), "float32")
     mine, theirs = (counts_of_a_step(x, gpus(count), kind(), labels) for x in (ours, stock))
@@ -287,3 +287,33 @@ def test_dropout_inside_a_recurrent_layer_draws_a_warning(layers, dropout, seed,
             warnings.simplefilter("always")
             est.fit(loader(x.reshape(-1, 2, 3), y), epochs=1)
         assert sum("recurrent layer" in str(each.message) for each in caught) == warned
+
+
+@on_one_two_and_four
+def test_batches_reach_the_gpus_whole_through_a_few_pinned_buffers(count, counted):
+    x = np.random.RandomState(0).rand(1000, 300).astype("float32")
+    est, seen = build(contexts=gpus(count)), []
+    data = loader(x, np.zeros(1000, "float32"), batch_size=96)
+
+    def train():
+        seen[:] = [est.train_step(batch)[0] for batch in data]
+
+    first, second = counted(train), counted(train)
+    assert (first.pinned_allocations - second.pinned_allocations) >= 3
+    assert second.pinned_allocations == 0
+    assert {shard.context for shards in seen for shard in shards} == set(gpus(count))
+    arrived = np.concatenate([shard.asnumpy() for shards in seen for shard in shards])
+    np.testing.assert_array_equal(arrived, x)
+    assert "Pinned transfers: yes" in est.explain(data)
+
+
+def test_a_split_of_the_users_own_is_given_no_buffer():
+    class Keeping(ours.BatchProcessor):
+        def _get_data_and_label(self, batch, ctx, batch_axis=0):
+            contexts.add(batch[0].context)
+            return super()._get_data_and_label(batch, ctx, batch_axis)
+
+    contexts = set()
+    data = loader(np.zeros((200, 300), "float32"), np.zeros(200, "float32"), batch_size=100)
+    build(contexts=gpus(1), batch_processor=Keeping()).fit(data, epochs=1)
+    assert contexts == {mx.cpu()}

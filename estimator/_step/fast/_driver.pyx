@@ -131,16 +131,15 @@ cdef int push_copies(Array* sources, Array* targets, int count) except -1:
         lib.detach(sources[i].handle, &job.sources[i])
         lib.detach(targets[i].handle, &job.targets[i])
         job.sizes[i] = size_of(&targets[i].form) * bytes_of_type(targets[i].form.dtype)
-        for j in range(distinct):  # the engine must be told of each only once
-            if storage_of(read[j]) == storage_of(job.sources[i]):
-                break
-        else:
-            read[distinct] = job.sources[i]
-            distinct += 1
+        list_once(read, &distinct, job.sources[i])
     return check(lib.push(
         run_copies, job, free_copies, &context, read, distinct, job.targets, count, &kind, 0,
         "estimator_copies",
     ))
+
+
+cdef void do_nothing(void* run_context, void* argument) noexcept nogil:
+    pass
 
 
 @cython.final
@@ -152,7 +151,8 @@ cdef class BoundGraph:
     cdef list kept, trained
     cdef Array[MOST_INPUTS] inputs
     cdef Array[MOST_INPUTS] outputs
-    cdef int input_count, output_count
+    cdef Handle* statistics
+    cdef int input_count, output_count, statistics_count
 
     def __cinit__(self, executor, list inputs, list trained):
         self.executor, self.handle, self.trained = executor, handle_of(executor), trained
@@ -163,23 +163,46 @@ cdef class BoundGraph:
             and all([describe(x, &self.outputs[i]) for i, x in enumerate(executor.outputs)])
         ):
             raise ValueError("The graph's inputs and outputs are not a few dense arrays.")
+        self.kept += executor.aux_arrays
+        self.statistics = <Handle*>allocated((1 + len(executor.aux_arrays)) * sizeof(Handle))
+        for array in executor.aux_arrays:
+            list_once(self.statistics, &self.statistics_count, handle_of(array))
 
-    def run(self, tuple inputs):
+    def __dealloc__(self):
+        free(self.statistics)
+
+    cdef int fence_statistics(self) except -1:
+        """An executor writes BatchNorm's statistics, but tells the engine that it reads them."""
+        cdef Context context = Context(CPU, self.inputs[0].form.device_id)
+        cdef int kind = NORMAL_TASK
+        if not self.statistics_count:
+            return 0
+        return check(lib.push(
+            do_nothing, NULL, NULL, &context, NULL, 0, self.statistics, self.statistics_count,
+            &kind, 0, "estimator_fence",
+        ))
+
+    def run(self, tuple inputs, bint train_mode=True):
         """Queue the passes. The outputs are copies, so a handler may keep them."""
         cdef Array[MOST_INPUTS] arrays
+        cdef Array[MOST_INPUTS] copies
         cdef bint training = len(self.trained) > 0
         for i in range(self.input_count):
             describe(inputs[i], &arrays[i])
             if memcmp(&arrays[i].form, &self.inputs[i].form, sizeof(Form)):
                 raise ValueError("The graph was bound for other inputs.")
-        push_copies(arrays, self.inputs, self.input_count)
-        check(autograd.forward(self.handle, training))
         results = []
         for i in range(self.output_count):
-            arrays[i].form = self.outputs[i].form
-            results.append(new_array(&arrays[i].form, &arrays[i].handle))
-        push_copies(self.outputs, arrays, self.output_count)
+            copies[i].form = self.outputs[i].form
+            results.append(new_array(&copies[i].form, &copies[i].handle))
+        # No Python runs from here on, so another thread's batch cannot come between these.
+        push_copies(arrays, self.inputs, self.input_count)
         if training:
-            check(autograd.backward(self.handle, 0, NULL, True))
+            self.fence_statistics()
+        check(autograd.forward(self.handle, training and train_mode))
+        push_copies(self.outputs, copies, self.output_count)
+        if training:
+            check(autograd.backward(self.handle, 0, NULL, train_mode))
+            self.fence_statistics()
             set_all_fresh(self.trained, True)
         return results

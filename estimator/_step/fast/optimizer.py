@@ -12,6 +12,7 @@ import numpy as np
 
 from ..._mxnet import Array, Trainer, mx
 from ..._mxnet.arrays import arrays_in
+from ..._mxnet.trainers import will_update_in_store
 from ..._mxnet.unmodified import NoShortcut, name_of, untouched
 from ._driver import Updates, all_fresh, set_all_fresh
 from .update_rules import Operators, Rule, kernel_for, rule_for
@@ -61,11 +62,10 @@ def fast_step(trainer: Trainer, batch_size: float, reduce: bool = True) -> bool:
     return True
 
 
-def check_update(trainer: Trainer) -> Rule:
+def check_update(trainer: Trainer) -> tuple[Rule, Any]:
     """Raise `NoShortcut` unless `fast_step` will serve, once a first step has made the states."""
-    rule = _rule_of(trainer)
-    _check_weights([each for each in trainer._params if each._grad_req != "null"])
-    return rule
+    dtype = _check_weights([each for each in trainer._params if each._grad_req != "null"])
+    return _rule_of(trainer), dtype
 
 
 def _rule_of(trainer: Trainer) -> Rule:
@@ -73,7 +73,7 @@ def _rule_of(trainer: Trainer) -> Rule:
         raise NoShortcut(f"{name_of(trainer)} takes its own step.")
     if hasattr(trainer, "_amp_loss_scaler"):
         raise NoShortcut("AMP's loss scaler decides on each step.")
-    if trainer._update_on_kvstore:
+    if will_update_in_store(trainer):
         raise NoShortcut(
             "The kvstore updates the weights.", "Give the Trainer update_on_kvstore=False."
         )
@@ -84,12 +84,15 @@ def _rule_of(trainer: Trainer) -> Rule:
     return rule_for(optimizer)
 
 
-def _check_weights(trained: list[Any]) -> None:
+def _check_weights(trained: list[Any]) -> Any:
+    """Returns their type."""
     for parameter in trained:
         if (parameter._stype, parameter._grad_stype) != ("default", "default"):
             raise NoShortcut(f"{parameter.name} is sparse, or its gradient is.")
-    if {np.dtype(each.dtype) for each in trained} not in ({np.dtype("f4")}, {np.dtype("f8")}):
+    types = {np.dtype(each.dtype).type for each in trained}
+    if types not in ({np.float32}, {np.float64}):
         raise NoShortcut("The trained weights are not all float32, nor all float64.")
+    return types.pop()
 
 
 def _plan(trainer: Trainer, rule: Rule) -> _Plan:

@@ -130,12 +130,14 @@ def kernel_for(rule: Rule, members: list[list[Array]]) -> Updates | None:
         kernel = Updates(rule.operator, members)
     except ValueError:
         return None
-    return kernel if HAS_KERNELS and rounds_as_mxnet(rule, members[0][0].dtype) else None
+    return kernel if has_kernel(rule, members[0][0].dtype) else None
 
 
 @cache
-def rounds_as_mxnet(rule: Rule, dtype: Any) -> bool:
-    """Another build of MXNet may fuse or reorder its arithmetic."""
+def has_kernel(rule: Rule, dtype: Any) -> bool:
+    """Tries it: another build of MXNet may fuse or reorder its arithmetic."""
+    if not HAS_KERNELS:
+        return False
     values = np.zeros((2 + rule.states, 259), dtype)
     values[:2] = np.random.RandomState(0).normal(size=values[:2].shape)
     settings = dict(zip(("rescale_grad", *rule.settings), (1 / 3, 0.9, 0.999, 1e-8)))

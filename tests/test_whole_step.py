@@ -1,0 +1,353 @@
+"""The step as one bound graph is taken where it should be, and gives stock's bits."""
+
+import copy
+import gc
+import pickle
+import threading
+import weakref
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import gluon
+from mxnet.gluon import nn
+
+from estimator._step.fast import bound, tracing, whole
+
+from support import arrays, assert_same_weights, build, call, loader, mlp, ours, stock
+
+X, Y = arrays(36)
+IMAGES = np.random.RandomState(0).randn(36, 3, 8, 8).astype("float32")
+WORDS = np.abs(X * 3).astype("int32").astype("float32")
+
+
+def chain(*layers, hybrid=False, kind=nn.HybridSequential):
+    net = kind()
+    net.add(*layers)
+    if hybrid:
+        net.hybridize(**({} if hybrid is True else hybrid))
+    return net
+
+
+class Residual(gluon.HybridBlock):
+    """Four readers of one value, and a layer that is used twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.again, self.last = nn.Dense(6), nn.Dense(6, in_units=6), nn.Dense(3)
+
+    def hybrid_forward(self, F, x):
+        x = self.first(x)
+        return self.last(x + self.again(F.tanh(self.again(x))) + F.sigmoid(x) * x)
+
+
+class Pair(gluon.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Dense(3)
+
+    def hybrid_forward(self, F, a, b):
+        return self.dense(F.concat(b, 2 * a))
+
+
+class Scaled(gluon.loss.Loss):
+    def __init__(self, mean=False):
+        super().__init__(None, 0)
+        self.mean, self.scale = mean, self.params.get("scale", shape=(1, 1), init="ones")
+        self.initialize(ctx=[mx.cpu(0), mx.cpu(1)])
+        self.hybridize()
+
+    def hybrid_forward(self, F, pred, label, scale):
+        values = -F.pick(F.log_softmax(F.broadcast_mul(pred, scale)), label)
+        return F.mean(values) if self.mean else values
+
+
+class Noisy(gluon.HybridBlock):
+    def hybrid_forward(self, F, x):
+        return x + F.random.normal_like(x)
+
+
+class LongSum(gluon.HybridBlock):
+    def hybrid_forward(self, F, x):
+        return sum(F.tanh(x * scale) for scale in range(1, 10))
+
+
+def hybridized(block):
+    block.hybridize()
+    return block
+
+
+def convolutions(*more, **options):
+    layers = nn.Conv2D(8, 3), nn.BatchNorm(), nn.Activation("relu"), nn.MaxPool2D(), *more
+    return chain(*layers, nn.Conv2D(16, 1), nn.GlobalAvgPool2D(), nn.Dense(3), **options)
+
+
+def shared_layers():
+    first = nn.Dense(6, in_units=6)
+    return chain(first, nn.Dense(6, in_units=6, params=first.params), nn.Dense(3))
+
+
+def frozen_first():
+    net = mlp(batch_norm=True, hybrid=True)
+    net[0].collect_params().setattr("grad_req", "null")
+    return net
+
+
+ACTIVATIONS = [nn.ELU, nn.GELU, nn.SELU, nn.Swish, nn.LayerNorm, nn.Flatten]
+BOUND = {
+    "hybridized": lambda: {"net": mlp(batch_norm=True, hybrid=True)},
+    "not hybridized": lambda: {"net": mlp(batch_norm=True)},
+    "static": lambda: {"net": chain(mlp(), hybrid={"static_alloc": True, "static_shape": True})},
+    "partly hybridized": lambda: {"net": chain(mlp(hybrid=True), mlp(), kind=nn.Sequential)},
+    "dropout": lambda: {"net": chain(mlp(dropout=True), mlp(dropout=True, hybrid=True))},
+    "activations": lambda: {"net": chain(nn.Dense(5), *(x() for x in ACTIVATIONS), nn.Dense(3))},
+    "residual": lambda: {"net": hybridized(Residual())},
+    "dropout and sums": lambda: {
+        "net": chain(nn.Dropout(0.1), hybridized(Residual()), nn.Dropout(0.2), nn.Dense(1)),
+        "loss": gluon.loss.SigmoidBCELoss(weight=0.02),
+    },
+    "a long sum": lambda: {"net": chain(mlp(dropout=True), LongSum(), hybrid=True)},
+    "dropout and batch norm": lambda: {"net": mlp(dropout=True, batch_norm=True)},
+    "frozen": lambda: {"net": frozen_first()},
+    "convolutions": lambda: {"net": convolutions(hybrid=True), "x": IMAGES},
+    "convolutions, not hybridized": lambda: {"net": convolutions(), "x": IMAGES},
+    "embedding": lambda: {"net": chain(nn.Embedding(20, 2), nn.Dense(3)), "x": WORDS},
+    "a hybridized loss": lambda: {"loss": Scaled()},
+    "hinge": lambda: {"net": mlp(outputs=1), "loss": gluon.loss.HingeLoss()},
+}
+PLAIN = {
+    "Python": lambda: {"net": Residual()},
+    "random": lambda: {"net": chain(mlp(), Noisy(), hybrid=True)},
+    "shared": lambda: {"net": shared_layers()},
+    "prelu": lambda: {"net": chain(nn.Dense(5), nn.PReLU(), nn.Dense(3), hybrid=True)},
+    "dropout and convolutions": lambda: {"net": convolutions(nn.Dropout(0.1)), "x": IMAGES},
+}
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The number of fields in each batch that a bound graph has taken, and whether it trained."""
+    noted, make = [], bound.BoundGraph
+
+    class Noting:
+        def __init__(self, executor, inputs, trained):
+            self.graph, self.trains = make(executor, inputs, trained), bool(trained)
+
+        def run(self, fields, *mode):
+            noted.append((len(fields), self.trains))
+            return self.graph.run(fields, *mode)
+
+    monkeypatch.setattr(bound, "BoundGraph", Noting)
+    return noted
+
+
+def trained(package, make, handlers=(), epochs=4, **options):
+    made = make()
+    data = loader(made.pop("x", X), Y, shuffle=True)  # with a short last batch
+    est = build(package, **made, **options, settings={"momentum": 0.9})
+    est.fit(data, data, epochs=epochs, event_handlers=list(handlers))
+    return est
+
+
+def keeping(package, kept):
+    return call(
+        "batch_end", lambda est, **given: kept.extend(given["pred"] + given["loss"]), package
+    )
+
+
+@pytest.mark.filterwarnings("ignore:All children of this Sequential")
+@pytest.mark.parametrize("contexts", [1, 2])
+@pytest.mark.parametrize("name", [*BOUND, *PLAIN])
+def test_weights_and_kept_outputs_are_stocks(name, contexts, runs, capfd):
+    outcomes = []
+    for package in (stock, ours):
+        kept = []
+        est = trained(
+            package, {**BOUND, **PLAIN}[name], [keeping(package, kept)], contexts=contexts
+        )
+        arrays = [(x.context, x.shape, x.asnumpy().tobytes()) for x in kept]
+        outcomes.append((est, arrays, mx.nd.random.shuffle(mx.nd.arange(9)).asnumpy().tolist()))
+    assert_same_weights(outcomes[0][0], outcomes[1][0])
+    assert outcomes[0][1:] == outcomes[1][1:]
+    values = [[metric.get()[1] for metric in est.val_metrics] for est, *_ in outcomes]
+    np.testing.assert_allclose(*values, rtol=1e-5)
+    assert runs.count((2, True)) >= 15 * contexts if name in BOUND else (2, True) not in runs
+    assert name not in BOUND or runs.count((2, False)) >= 15 * contexts
+    assert capfd.readouterr().err == ""  # MXNet logs when it binds with oneDNN's fused operators
+
+
+@pytest.mark.parametrize("delay", [0, 200], ids=["at once", "late"])
+def test_running_statistics_are_read_as_of_their_own_batch(delay, runs):
+    def note(est, **_):
+        zero = mx.nd.zeros(1)
+        for _ in range(delay):  # so that the next step is ready to run before the reading is
+            zero = zero * 2
+        kept[-1].append(mx.nd.broadcast_add(est.net[1].running_mean.data(), zero))
+
+    def make():
+        return {"net": chain(nn.Dense(5), nn.BatchNorm(), nn.Dense(3), hybrid=True)}
+
+    kept = []
+    for package in (stock, ours):
+        kept.append([])
+        trained(package, make, [call("batch_end", note, package)], epochs=10)
+    assert (2, True) in runs
+    np.testing.assert_array_equal(*([x.asnumpy() for x in each] for each in kept))
+
+
+def on_both_paths(run):
+    results = [run(fast) for fast in (True, False)]
+    assert_same_weights(*results)
+    return results
+
+
+def test_a_net_with_several_inputs(runs):
+    def run(fast):
+        processor = ours.BatchProcessor(inputs=[0, 1], labels=2)
+        est = build(net=hybridized(Pair()), batch_processor=processor, fast_paths=fast)
+        est.fit(loader(X, X[:, :2], Y), epochs=3)
+        return est
+
+    on_both_paths(run)
+    assert runs.count((3, True)) > 10
+
+
+@pytest.mark.parametrize("mean", [False, True])
+def test_uneven_shards_and_an_idle_context(mean, runs):
+    def run(fast):
+        est = build(loss=Scaled(mean), contexts=2, fast_paths=fast)
+        batches = [range(8), range(8), range(5), range(5), range(7), range(1)] * 3
+        est.fit(loader(X, Y, batch_size=None, batch_sampler=batches), epochs=1)
+        return est
+
+    on_both_paths(run)
+    assert runs
+
+
+@pytest.mark.filterwarnings("ignore:Cannot decide type")
+def test_an_imported_net(tmp_path, runs):
+    files = trained(ours, BOUND["hybridized"], fast_paths=False).export(tmp_path / "net")
+
+    def run(fast):
+        net = gluon.SymbolBlock.imports(files[0], "data", files[1])
+        trainer = gluon.Trainer(net.collect_params(), "sgd")
+        est = ours.Estimator(net, gluon.loss.SoftmaxCELoss(), trainer=trainer, fast_paths=fast)
+        est.fit(loader(), epochs=2)
+        return est
+
+    on_both_paths(run)
+    assert runs
+
+
+def test_predictions_are_the_plain_paths_on_several_threads_at_once(runs):
+    est = trained(ours, BOUND["convolutions"], fast_paths=False)
+    sets = [loader(IMAGES * scale, batch_size=2) for scale in (1, 2, 3)]
+    expected = [est.predict(data).asnumpy().tobytes() for data in sets]
+    est.fast_paths, actual = True, {}
+    est.predict(sets[0])
+
+    def predict(index):
+        actual[index] = {est.predict(sets[index]).asnumpy().tobytes() for _ in range(10)}
+
+    threads = [threading.Thread(target=predict, args=(index,)) for index in range(3)]
+    for method in ("start", "join"):
+        for thread in threads:
+            getattr(thread, method)()
+    assert [actual[index] for index in range(3)] == [{each} for each in expected]
+    assert runs.count((1, False)) > 500
+
+
+CHANGES = {
+    "a layer's setting": lambda est: setattr(est.net[0].act, "_act_type", "relu"),
+    "a new layer": lambda est: est.net.add(nn.Activation("softsign")),
+    "a hook": lambda est: est.net[0].act.register_forward_hook(lambda *_: np.random.rand()),
+    "a replaced method": lambda est: setattr(est.net[1], "forward", lambda x: x),
+    "the loss": lambda est: setattr(est, "loss", gluon.loss.SoftmaxCELoss(weight=0.5)),
+    "the loss's weight": lambda est: setattr(est.loss, "_weight", 0.5),
+    "hybridize": lambda est: est.net.hybridize(),
+    "freezing": lambda est: setattr(est.net[0].bias, "grad_req", "null"),
+    "set_data": lambda est: est.net[0].bias.set_data(mx.nd.ones(8)),
+    "a cast": lambda est: est.net.cast("float32"),
+}
+
+
+@pytest.mark.parametrize("event", ["batch_end", "epoch_end"])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_during_the_run_takes_effect(name, event):
+    def run(fast):
+        def change(est, **_):
+            if est.trainer.optimizer.num_update > 6:
+                CHANGES[name](est)
+
+        def make():
+            return {"net": mlp(dropout=True)}
+
+        return trained(ours, make, [call(event, change)], fast_paths=fast)
+
+    on_both_paths(run)
+
+
+def test_a_method_replaced_on_a_class_takes_effect(monkeypatch):
+    def run(fast):
+        def change(est):
+            monkeypatch.setattr(nn.Activation, "hybrid_forward", lambda self, F, x: F.sin(x))
+
+        monkeypatch.undo()
+        return trained(ours, dict, [call("epoch_end", change)], fast_paths=fast)
+
+    on_both_paths(run)
+
+
+def test_a_net_that_changes_at_every_step_is_seldom_traced(monkeypatch):
+    traces = []
+    monkeypatch.setattr(whole, "trace", lambda *given: traces.append(1) or tracing.trace(*given))
+    change = call("batch_end", lambda est, **_: setattr(est.net, "note", object()))
+    build().fit(loader(), batches=400, event_handlers=change)
+    assert 2 < len(traces) < 15
+
+
+def test_an_input_that_wants_its_gradient_gets_it():
+    est, x = build(), mx.nd.array(X)
+    for _ in range(4):
+        est.train_step([x, mx.nd.array(Y)])
+    x.attach_grad()
+    est.train_step([x, mx.nd.array(Y)])
+    assert x.grad.asnumpy().any()
+
+
+@pytest.mark.parametrize("name", ["hybridized", "dropout and batch norm"])
+def test_a_graph_that_gives_other_bits_is_dropped_and_leaves_no_trace(name, monkeypatch):
+    def off_by_a_little(*given):
+        traced = tracing.trace(*given)
+        output, values = traced.outputs
+        return traced._replace(outputs=mx.sym.Group([output, mx.sym.make_loss(values * 1.000001)]))
+
+    monkeypatch.setattr(whole, "trace", off_by_a_little)
+    est, _ = on_both_paths(lambda fast: trained(ours, BOUND[name], fast_paths=fast))
+    assert "did not give the plain path's bits" in est.explain(loader())
+
+
+def test_graphs_hold_a_bounded_amount_of_memory(monkeypatch, runs):
+    monkeypatch.setattr(whole, "MOST_BYTES", 20_000)
+    est = build()
+    batches = [range(size) for size in range(1, 33) for _ in range(2)]
+    est.fit(loader(batch_size=None, batch_sampler=batches), epochs=1)
+    assert 3 < len(runs) < 16  # each is one graph's first check
+
+
+def test_an_estimator_with_graphs_can_be_copied_and_freed():
+    est = trained(ours, dict)
+    kept = vars(est)["_kept_by_shortcuts"]
+    assert kept
+    assert copy.deepcopy(kept) == pickle.loads(pickle.dumps(kept)) == {}
+    net = weakref.ref(est.net)
+    del est, kept
+    gc.collect()
+    assert net() is None
+
+
+def test_a_batch_that_does_not_fit_raises_as_on_the_plain_path():
+    est = trained(ours, dict)
+    for _ in range(3):
+        with pytest.raises(mx.MXNetError, match="Shape inconsistent"):
+            est.train_step([mx.nd.ones((8, 7)), mx.nd.ones(8)])
