@@ -1,12 +1,10 @@
 """Whole runs beside MXNet's estimator: time, peak memory, and that the weights are the same."""
 
 import contextlib
-import os
 import resource
 import subprocess
 import sys
 import time
-from unittest import mock
 
 import common
 import estimator
@@ -131,9 +129,9 @@ class Job:
         arrays = {name: each.data().copy() for name, each in parameters.items()}
         grads = {name: x.grad().copy() for name, x in parameters.items() if x.grad_req != "null"}
         arrays.update(x=x.as_in_context(est.context[0]), y=y.as_in_context(est.context[0]))
-        unfused = {"MXNET_SUBGRAPH_BACKEND": "NONE", "MXNET_SUBGRAPH_VERBOSE": "0"}  # as in Gluon
-        with mock.patch.dict(os.environ, unfused):
-            executor = graph.bind(est.context[0], arrays, grads, aux_states=arrays)
+        # Bound for cpu(0), it would have oneDNN's fused operators, which Gluon does not use.
+        default = mx.cpu(1) if est.context[0] == mx.cpu() else est.context[0]
+        executor = graph.bind(default, arrays, grads, "write", arrays, {"all": est.context[0]})
 
         def microseconds_a_batch():
             start = time.perf_counter()

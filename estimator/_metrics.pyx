@@ -96,6 +96,13 @@ cdef class Pair:
         return describe(pred, &self.pred) and (not labelled or describe(label, &self.label))
 
 
+def added_in_turn(start, list values):
+    """Python's `sum` compensates since 3.12, so its result would depend on where a list is cut."""
+    for value in values:
+        start = start + value
+    return start
+
+
 def sums_on_host(plan, label, pred):
     """Run one plan on one pair of host arrays, and return the fields of a `Partial`."""
     cdef Pair pair = Pair.__new__(Pair)
@@ -160,7 +167,8 @@ cdef class Accumulator:
             forms[1] = pair.pred.form
             key = PyBytes_FromStringAndSize(<char*>forms, sizeof(forms))
             self.plans[key] = pair.plan
-            if not pair.plan.on_gpu and (kind := metric._plan_key()) is not None:
+            # Another metric would not hear of a warning that came with the plan.
+            if not (pair.plan.on_gpu or self.warned) and (kind := metric._plan_key()) is not None:
                 if len(common_plans) >= MAX_PLANS:
                     common_plans.clear()
                 common_plans[kind, key] = pair.plan

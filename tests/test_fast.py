@@ -269,6 +269,7 @@ SHORTCUTS = {
     "loss": gluon.loss.SoftmaxCrossEntropyLoss.hybrid_forward,
     "net": gluon.HybridBlock._call_cached_op,
     "optimizer": gluon.Trainer.step,
+    "whole step": mx.nd.NDArray.backward,
 }
 
 
@@ -278,7 +279,7 @@ def test_one_switch_turns_every_shortcut_off(monkeypatch, switch):
     if switch == "environment":
         monkeypatch.setenv("ESTIMATOR_FAST_PATHS", "0")
     est = build(net=mlp(hybrid=True), **({"fast_paths": False} if switch == "argument" else {}))
-    est.fit(loader(), epochs=1)
+    est.fit(loader(), epochs=3)
     profile = cProfile.Profile()
     profile.runcall(est.fit, loader(), epochs=1)
     called = {entry.code for entry in profile.getstats()}

@@ -1,6 +1,8 @@
 # Runs the metrics' kernels on MXNet's engine: after the operator that writes their input, and before
 # the next one that overwrites it.
 
+from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+
 cdef extern from "pythread.h":
     unsigned long PyThread_get_thread_ident()
 
@@ -204,7 +206,7 @@ cdef class HostSums:
         """Wait for every job, and return the fields of a `Partial`."""
         cdef Sums* sums = &self.shared.sums
         cdef int status
-        cdef double[::1] target
+        cdef Py_buffer target
         push_pending()
         with nogil:
             status = lib.wait(self.order)
@@ -220,6 +222,7 @@ cdef class HostSums:
             )
         values = numpy.zeros(sums.size)
         if sums.size:
-            target = values
-            copy_filled(&target[0], sums.values, sums.size)
+            PyObject_GetBuffer(values, &target, PyBUF_WRITABLE)
+            copy_filled(<double*>target.buf, sums.values, sums.size)
+            PyBuffer_Release(&target)
         return values, <int>sums.fault, sums.bad_value, sums.notice, failure

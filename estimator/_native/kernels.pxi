@@ -292,13 +292,36 @@ cdef void total(Work* w) noexcept nogil:
     add_ratio(w, result, w.rows)
 
 
+cdef bint count_zeros_and_ones(Work* w, int64_t* counts) noexcept nogil:
+    """The usual case, in a loop that the compiler vectorises. Returns whether it is that case."""
+    cdef const float* labels = <const float*>w.label.data
+    cdef const float* pairs = <const float*>w.pred.data
+    cdef int32_t said, zeros = 0, ones = 0, predicted = 0, both = 0
+    cdef int64_t row
+    if not (w.label.dtype == w.pred.dtype == T_F32 and w.plan.classes == 2 and w.plan.inner == 1):
+        return False
+    if w.rows >= 1 << 30:
+        return False
+    for row in range(w.rows):
+        said = (not pairs[2 * row + 1] <= pairs[2 * row]) & (pairs[2 * row] == pairs[2 * row])
+        zeros += labels[row] == 0
+        ones += labels[row] == 1
+        predicted += said
+        both += said & (labels[row] == 1)
+    if zeros + ones < w.rows:
+        return False
+    counts[0], counts[1] = zeros - (predicted - both), predicted - both
+    counts[2], counts[3] = ones - both, both
+    return True
+
+
 cdef void binary_counts(Work* w) noexcept nogil:
     # Any two label values will do, such as -1 and 1; the positive class is 1.
     cdef int64_t row
     cdef double label, low = class_of(w, &w.label, INDEX, 0), high = low
     cdef int64_t[4] counts = [0, 0, 0, 0]
     cdef int64_t others = 0
-    for row in range(w.rows):
+    for row in range(0 if count_zeros_and_ones(w, counts) else w.rows):
         label = class_of(w, &w.label, INDEX, row)
         if isnan(label):
             fail(w, BAD_LABEL, label)
@@ -355,16 +378,41 @@ cdef inline int64_t within(double index, int64_t size) noexcept nogil:
     return <int64_t>index if 0 <= index < size else 0
 
 
+cdef inline int64_t multiply_ordinary(Work* w, int64_t row, double* product) noexcept nogil:
+    """Take float32 rows for as long as none needs more than that. Returns the first that does."""
+    cdef const float* labels = <const float*>w.label.data
+    cdef const float* scores = <const float*>w.pred.data
+    cdef int64_t classes = w.plan.classes, rows = w.rows
+    cdef double score, result = product[0], epsilon = w.plan.epsilon
+    cdef double least = max(1e-50, w.plan.least, epsilon)
+    while row < rows and -1 < labels[row] < <double>classes:
+        score = scores[row * classes + <int64_t>labels[row]] + epsilon
+        if not (least < score < 1e50 and 1e-200 < result < 1e200):
+            break
+        result *= score
+        row += 1
+    product[0] = result
+    return row
+
+
 cdef void log_loss(Work* w) noexcept nogil:
     cdef Plan plan = w.plan[0]  # a copy, which the compiler may keep in registers
     cdef double[NEGATIVE_SCAN] block
     cdef const double* scores
-    cdef int64_t row, n, counted = 0
+    cdef int64_t n, row = -1, ignored = 0
     cdef double label, score, top, result = 0, product = 1
     cdef bint negative = False
-    for row in range(w.rows):
+    cdef bint is_simple = w.label.dtype == w.pred.dtype == T_F32 and plan.inner == 1
+    is_simple &= not (plan.logits or plan.has_ignore or plan.epsilon < 0)
+    while True:
+        row += 1
+        if is_simple and row * plan.classes >= NEGATIVE_SCAN:
+            row = multiply_ordinary(w, row, &product)
+        if row == w.rows:
+            break
         label = value_at(w, &w.label, row)
         if plan.has_ignore and (label == plan.ignore or isnan(label) and isnan(plan.ignore)):
+            ignored += 1
             continue
         if not -1 < label < plan.classes:
             fail(w, BAD_LABEL, label)
@@ -390,9 +438,8 @@ cdef void log_loss(Work* w) noexcept nogil:
             else:
                 result -= log(product) + log(score)
                 product = 1
-        counted += 1
     w.sums.notice |= negative
-    add_ratio(w, result - log(product), counted)
+    add_ratio(w, result - log(product), w.rows - ignored)
 
 
 cdef void errors(Work* w) noexcept nogil:

@@ -6,7 +6,6 @@ class when one of them is read, so MXNet's `get` and any subclass see what they 
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
 from typing import Any, ClassVar, TypeVar, Union
@@ -14,7 +13,7 @@ from typing import Any, ClassVar, TypeVar, Union
 import numpy as np
 
 from .._checks import warn
-from .._metrics import Accumulator, Fault
+from .._metrics import Accumulator, Fault, added_in_turn
 from .._mxnet import IS_MXNET_2, Array, Metric, mx, mx_metric
 from ._arrays import as_array, by_device
 from ._device import DeviceSums, Partial, copied_to
@@ -39,7 +38,8 @@ class _Attribute:
         self.name = name
 
     def __set__(self, metric: Compiled, value: Any) -> None:
-        metric._settle()
+        if metric._accumulator.updates:
+            metric._settle()
         metric.__dict__[self.name] = value
 
 
@@ -49,9 +49,10 @@ class Total(_Attribute):
     def __get__(self, metric: Compiled | None, owner: type | None = None) -> Any:
         if metric is None:
             return self
-        metric._settle()
+        if metric._accumulator.updates:
+            metric._settle()
         try:
-            return vars(metric)[self.name]
+            return metric.__dict__[self.name]
         except KeyError:
             if IS_MXNET_2 and self.name.startswith("global_"):  # it keeps no such counts
                 return 0
@@ -83,12 +84,16 @@ def added(partials: Sequence[np.ndarray]) -> np.ndarray:
 
 def in_order(partials: Sequence[np.ndarray], width: int) -> np.ndarray:
     """A row for each update and device, in that order. Those that got nothing are zeros."""
-    if len(partials) == 1:
-        return partials[0].reshape(-1, width)
     rows = np.zeros((max(map(len, partials)) // width, len(partials), width))
     for index, sums in enumerate(partials):
         rows[: len(sums) // width, index] = sums.reshape(-1, width)
     return rows.reshape(-1, width)
+
+
+def columns(partials: Sequence[np.ndarray], width: int) -> list[list[float]]:
+    """Those of `in_order`. For a short pass, lists are quicker than numpy."""
+    flat = (partials[0] if len(partials) == 1 else in_order(partials, width).ravel()).tolist()
+    return [flat[start::width] for start in range(width)]
 
 
 def saved_state(metric: Metric) -> Any:
@@ -117,7 +122,7 @@ class Compiled(mx_metric.EvalMetric):
     _state: ClassVar[tuple[str, ...]] = COUNTS
     _labelled: ClassVar[bool] = True
     _settings: ClassVar[list[str]] = []
-    _shares_plans: ClassVar[bool] = False  # for a `_plan` that neither warns nor keeps anything
+    _shares_plans: ClassVar[bool] = False  # for a `_plan` that keeps nothing
     _valid_labels = "Labels must be class indices, from 0 to one below the number of classes."
     _valid_predictions = "Give class indices, or a score for each class."
     _notice = ""
@@ -184,8 +189,8 @@ class Compiled(mx_metric.EvalMetric):
 
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
         """Add the sums from the host and from each device to the attributes."""
-        rows = in_order(partials, 2)
-        self._add(rows[:, 0], sum(rows[:, 1].tolist()))
+        totals, counts = columns(partials, 2)
+        self._add(totals, sum(counts))
 
     def _merge(self, other: Metric) -> None:
         for name in self._state:
@@ -200,11 +205,11 @@ class Compiled(mx_metric.EvalMetric):
         counts = {name: self._read(name) for name in self._state}
         return {name: x if np.ndim(x) else np.asarray(x).tolist() for name, x in counts.items()}
 
-    def _add(self, totals: np.ndarray, count: float) -> None:
+    def _add(self, totals: list[float], count: float) -> None:
         """One total after another, so that no read between them changes how they round."""
-        state, each = self.__dict__, totals.tolist()
+        state = self.__dict__
         for name in ("sum_metric", "global_sum_metric"):
-            state[name] = reduce(operator.add, each, state.get(name, 0))
+            state[name] = added_in_turn(state.get(name, 0), totals)
         state["num_inst"] += int(count)
         state["global_num_inst"] = state.get("global_num_inst", 0) + int(count)
 

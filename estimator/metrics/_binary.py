@@ -21,6 +21,7 @@ def _state_names(holder: str) -> tuple[str, ...]:
 
 class _Binary(Compiled):
     axis = Setting(1)
+    _shares_plans = True
     _holder: ClassVar[str]  # the attribute in which MXNet keeps the counts
     _valid_labels = "It only supports binary classification; for more classes, use Fbeta or PCC."
 
@@ -44,8 +45,8 @@ class _Binary(Compiled):
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
         counts = added(partials).reshape(-1, 4)
         if self._by_batch:
-            counts = counts[counts.any(axis=1)]
-            self._add(self._score(*counts.T), len(counts))
+            tn, fp, fn, tp = counts.T  # a batch that was left out scores 0, and is not counted
+            self._add(self._score(tn, fp, fn, tp).tolist(), np.count_nonzero(tn + fp + fn + tp))
             return
         held = vars(getattr(self, self._holder))
         for name, count in zip(_COUNTS, counts[0]):

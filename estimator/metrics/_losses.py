@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
-
 from .._metrics import Kernel
 from .._mxnet import mx_metric, namesake
 from ._base import Compiled, Names, Setting
@@ -98,7 +96,7 @@ class SharedSum(Loss):
         self._release()
         super()._settle()
 
-    def _add(self, totals: np.ndarray, count: float) -> None:
+    def _add(self, totals: list[float], count: float) -> None:
         self._first._add(totals, count)
         if self._is_shared:
             self._second._add(totals, count)

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._metrics import Kernel, pool_moments, pool_residuals
 from .._mxnet import Array, Metric, namesake
-from ._base import COUNTS, Compiled, Names, Setting, Total, in_order, one_of
+from ._base import COUNTS, Compiled, Names, Setting, Total, columns, in_order, one_of
 from ._plan import Plan, Shape, along_axis, elementwise, mismatch, same_layout
 from ._pooled import Pooled
 
@@ -46,11 +46,11 @@ class _Error(Compiled):
         return elementwise(Kernel.ERRORS, label, pred)._replace(power=self._power)
 
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
-        total, values, means, roots, pairs = in_order(partials, 5).T
+        total, values, means, roots, pairs = columns(partials, 5)
         if self.average == "micro":
-            self._add(total, values.sum())
+            self._add(total, sum(values))
         else:
-            self._add(roots if self._rooted else means, pairs.sum())
+            self._add(roots if self._rooted else means, sum(pairs))
 
 
 class MAE(_Error, namesake("MAE")):  # type: ignore[misc]
@@ -155,7 +155,7 @@ class PearsonCorrelation(Compiled, namesake("PearsonCorrelation")):  # type: ign
 
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
         rows = in_order(partials, 8)
-        self._add(rows[:, 0] if self.average == "macro" else np.empty(0), rows[:, 1].sum())
+        self._add(rows[:, 0].tolist() if self.average == "macro" else [], rows[:, 1].sum())
         if self.average != "macro":
             self._pool(rows[:, 2:], rows[:, 2:])
 

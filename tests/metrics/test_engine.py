@@ -1,6 +1,7 @@
 """Metrics beside MXNet's engine: waiting, lifetimes, errors, forks and memory."""
 
 import gc
+import json
 import threading
 
 import mxnet as mx
@@ -164,3 +165,36 @@ def test_memory_is_flat_over_a_million_updates():
     """
     before, after = map(int, output_of(code=code).split())
     assert after - before < 4096  # kilobytes: four bytes an update
+
+
+def test_a_steps_metrics_are_one_task(tmp_path):
+    code = f"""
+        import estimator, mxnet as mx
+        from mxnet import gluon
+        net = gluon.nn.Dense(4)
+        net.initialize()
+        group = [mx.metric.Accuracy(), mx.metric.TopKAccuracy(2), mx.metric.PCC(), mx.metric.Loss()]
+        trainer = gluon.Trainer(net.collect_params(), "sgd")
+        loss = gluon.loss.SoftmaxCrossEntropyLoss()
+        est = estimator.Estimator(net, loss, group, trainer=trainer, context=mx.cpu())
+        est.logger.handlers.clear()
+        data = gluon.data.DataLoader([(mx.nd.ones(2), 1.0)] * 40, 4)
+        mx.profiler.set_config(profile_all=True, filename={str(tmp_path / "profile.json")!r})
+        mx.profiler.set_state("run")
+        est.fit(data, epochs=1)
+        mx.nd.waitall()
+        mx.profiler.dump()
+    """
+    output_of(code=code)
+    events = json.loads((tmp_path / "profile.json").read_text())["traceEvents"]
+    assert sum(x["name"] == "estimator_metric" and x["ph"] == "B" for x in events) == 10
+
+
+def test_metrics_of_one_kind_keep_their_own_settings_and_warnings(route):
+    labels, scores = [0, 1], [[0.5, 0.5], [0.75, 0.25]]
+    for _ in range(2):
+        plain = route.value(metrics.CrossEntropy(), labels, scores)
+        ignoring = route.value(metrics.CrossEntropy(ignore_label=1), labels, scores)
+        assert (plain, ignoring) == pytest.approx((np.log(8) / 2, np.log(2)))
+        with pytest.warns(UserWarning, match="one score a sample"):
+            route.value(metrics.MCC(), labels, [[0.5], [0.5]])

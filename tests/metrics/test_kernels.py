@@ -237,3 +237,26 @@ def test_an_input_large_enough_for_several_threads(route, dtype):
     assert (
         route.value(metrics.Accuracy(), labels, scores) == (scores.argmax(axis=1) == labels).mean()
     )
+
+
+@pytest.mark.parametrize("odd", [0, 1e-40, 1e38, np.nan, np.inf])
+@pytest.mark.parametrize("eps", [0, 1e-12])
+def test_an_odd_score_among_many_ordinary_ones(route, odd, eps):
+    rng = np.random.RandomState(0)
+    labels, scores = rng.randint(3, size=2000), rng.rand(2000, 3).astype("float32")
+    scores[[700, 1999]] = odd
+    with np.errstate(divide="ignore"):
+        expected = -np.log(scores[np.arange(2000), labels].astype("float64") + eps).mean()
+    actual = route.value(metrics.CrossEntropy(eps), labels.astype("float32"), scores)
+    np.testing.assert_allclose(actual, expected, rtol=1e-12)
+
+
+def test_a_bad_value_after_many_ordinary_ones(route):
+    labels, scores = np.zeros(2000, "float32"), np.full((2000, 2), 0.5, "float32")
+    scores[-1] = -1e-20
+    with pytest.warns(UserWarning, match="negative score"):
+        route.value(metrics.CrossEntropy(), labels, scores)
+    labels[[5, -2]] = 1, 2
+    for metric in (metrics.CrossEntropy(), metrics.MCC()):
+        with pytest.raises(ValueError, match="the label 2,"):
+            route.value(metric, labels, np.abs(scores))
