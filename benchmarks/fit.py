@@ -1,6 +1,7 @@
 """Whole runs beside MXNet's estimator: time, peak memory, and that the weights are the same."""
 
 import contextlib
+import os
 import resource
 import subprocess
 import sys
@@ -167,16 +168,22 @@ def compare_times(job_class, names, least, options, targets):
 
 def compare_memory(options, targets):
     print()
-    common.header("Model", "Peak MB, MXNet", "ours", "ours, ten times the batches")
+    resident, in_use = ("Resident, MXNet", "ours"), ("In use, MXNet", "ours", "ours, 10 x as long")
+    common.header("Model", *resident, *in_use)
+    # By default glibc keeps freed blocks, and how many hangs on the order of threads' calls.
+    returning = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "131072"}
+    runs = [("MXNet", "2"), ("ours", "2"), ("ours", "20")]
     for model in options.models:
         command = [sys.executable, sys.argv[0], "--context", options.context, "--models", model]
         peaks = [
-            float(subprocess.check_output([*command, "--peak", who, epochs]))
-            for who, epochs in (("MXNet", "2"), ("ours", "2"), ("ours", "20"))
+            float(subprocess.check_output([*command, "--peak", *run], env=environment))
+            for environment, count in ((None, 2), (returning, 3))
+            for run in runs[:count]
         ]
         common.row(model, *(f"{peak:.0f}" for peak in peaks))
-        targets.check(peaks[1] <= 1.1 * peaks[0], f"{model} takes over 10% more memory")
-        targets.check(peaks[2] <= 1.05 * peaks[1], f"{model}'s memory grows")
+        theirs, ours, longer = peaks[2:]
+        targets.check(ours <= 1.1 * theirs, f"{model} takes over 10% more memory")
+        targets.check(longer <= 1.05 * ours, f"{model}'s memory grows")
 
 
 def peak_megabytes():
