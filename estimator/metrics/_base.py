@@ -38,8 +38,7 @@ class _Attribute:
         self.name = name
 
     def __set__(self, metric: Compiled, value: Any) -> None:
-        if metric._accumulator.updates:
-            metric._settle()
+        metric._settle()
         metric.__dict__[self.name] = value
 
 
@@ -49,8 +48,7 @@ class Total(_Attribute):
     def __get__(self, metric: Compiled | None, owner: type | None = None) -> Any:
         if metric is None:
             return self
-        if metric._accumulator.updates:
-            metric._settle()
+        metric._settle()
         try:
             return metric.__dict__[self.name]
         except KeyError:
