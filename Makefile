@@ -42,12 +42,12 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/metrics.py --chart docs/metrics.png $(ARGS)
 	$(BIN)/python benchmarks/fit.py $(ARGS)
 	$(BIN)/python benchmarks/images.py $(ARGS)
 	$(BIN)/python benchmarks/peers.py --chart docs/runs.png $(ARGS)
 	$(BIN)/python benchmarks/checkpoint.py $(ARGS)
 	$(BIN)/python examples/launch_local.py 2 benchmarks/workers.py dist_sync
+	$(BIN)/python benchmarks/metrics.py --chart docs/metrics.png $(ARGS)
 
 # The kernels' tests, on a copy of the package built with AddressSanitizer and UBSan: first the C
 # kernels, then the CUDA kernels' host build on the mock GPUs.

@@ -46,10 +46,35 @@ def images(*blocks, shape=(8, 6, 3), **options):
     return gluon.data.DataLoader(dataset, 8, **options)
 
 
-def wide():
+class Centring(gluon.HybridBlock):
+    """The shape of its constant does not follow from the batch's."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = self.params.get_constant("mean", np.ones((1, 6), "float32"))
+
+    def hybrid_forward(self, F, x, mean):
+        return F.broadcast_sub(x, mean)
+
+
+class Mean(gluon.loss.SoftmaxCrossEntropyLoss):
+    def hybrid_forward(self, F, pred, label):
+        return F.mean(super().hybrid_forward(F, pred, label))
+
+
+def wide(*first):
     net = nn.HybridSequential()
-    net.add(nn.Dense(300_000, "relu"), nn.Dense(3))
+    net.add(*first, nn.Dense(300_000, "relu"), nn.Dense(3))
     return net
+
+
+def columns():
+    table = np.column_stack([X, Y]).astype("float32")
+    return loader(table[:, :-1], table[:, -1], num_workers=1)
+
+
+def ranges():
+    return loader(batch_size=None, batch_sampler=[range(8), (8, 9, 10, 11, 12, 13, 14, 15)] * 2)
 
 
 GATHER, WHOLE, UPDATE = "Gathering batches", "The step as one graph", "The optimizer's update"
@@ -59,6 +84,8 @@ CASES = {
     "hybridized": (lambda: {"net": mlp(hybrid=True), "optimizer": "adam"}, loader, None, ""),
     "images": (dict, lambda: images(T.RandomFlipLeftRight(), T.CenterCrop(4)), None, ""),
     "workers": (dict, lambda: images(num_workers=1), None, ""),
+    "columns in workers": (dict, columns, None, ""),
+    "ranges": (dict, ranges, None, ""),
     "a crop": (dict, lambda: images(T.RandomResizedCrop(4)), GATHER, "RandomResizedCrop"),
     "odd flip": (dict, lambda: images(T.RandomFlipLeftRight(), shape=(4, 5, 3)), GATHER, "odd"),
     "random in workers": (dict, lambda: images(T.RandomHue(0.1), num_workers=1), GATHER, "=0"),
@@ -67,6 +94,13 @@ CASES = {
     "Python": (lambda: {"net": Own()}, loader, WHOLE, "hybridize()"),
     "an operator": (lambda: {"net": hybridized(Own())}, loader, WHOLE, "arctan"),
     "large": (lambda: {"net": wide()}, loader, WHOLE, "MiB"),
+    "large, with a constant": (lambda: {"net": hybridized(wide(Centring()))}, loader, WHOLE, "MiB"),
+    "an uneven mean": (
+        lambda: {"loss": hybridized(Mean()), "contexts": 3, "trainer_options": {"kvstore": None}},
+        lambda: loader(X[:24], Y[:24], batch_size=8),
+        WHOLE,
+        "multiple of",
+    ),
     "own step": (lambda: {"batch_processor": OwnStep()}, loader, WHOLE, "OwnStep.fit_batch"),
     "sample weights": (
         lambda: {"batch_processor": ours.BatchProcessor(sample_weight=1)},
@@ -109,7 +143,7 @@ def test_it_names_the_shortcuts_that_a_run_then_takes(name):
         assert {title: said[title].startswith("yes") for title in taken} == taken
         assert lost is None or words in said[lost]
         if "The loss as a graph" in said:
-            is_used = fast_loss._would_be_fused.__code__ in called
+            is_used = est.loss._active or fast_loss._would_be_fused.__code__ in called
             assert said["The loss as a graph"].startswith("yes") == is_used
 
 
@@ -125,6 +159,15 @@ def test_it_changes_nothing(hybrid):
         outcomes.append((est, random.random(), np.random.rand()))
     assert_same_weights(outcomes[0][0], outcomes[1][0])
     assert outcomes[0][1:] == outcomes[1][1:]
+
+
+def test_it_tells_why_the_last_pass_stopped_gathering():
+    x = X.copy()
+    est, data = build(), loader(x, Y, num_workers=1)
+    for edit, answer in ((1, "no. The last pass stopped gathering. The workers' copy"), (0, "yes")):
+        x[:] = X + edit
+        est.fit(data, epochs=1)
+        assert answers(est.explain(data))[GATHER].startswith(answer)
 
 
 def test_it_tells_of_the_switch_and_of_slow_metrics():

@@ -176,8 +176,9 @@ def test_weights_and_kept_outputs_are_stocks(name, contexts, runs, capfd):
     assert capfd.readouterr().err == ""  # MXNet logs when it binds with oneDNN's fused operators
 
 
+@pytest.mark.parametrize("static", [False, True], ids=["bound", "static graph"])
 @pytest.mark.parametrize("delay", [0, 200], ids=["at once", "late"])
-def test_running_statistics_are_read_as_of_their_own_batch(delay, runs):
+def test_running_statistics_are_read_as_of_their_own_batch(delay, static, runs):
     def note(est, **_):
         zero = mx.nd.zeros(1)
         for _ in range(delay):  # so that the next step is ready to run before the reading is
@@ -185,13 +186,15 @@ def test_running_statistics_are_read_as_of_their_own_batch(delay, runs):
         kept[-1].append(mx.nd.broadcast_add(est.net[1].running_mean.data(), zero))
 
     def make():
-        return {"net": chain(nn.Dense(5), nn.BatchNorm(), nn.Dense(3), hybrid=True)}
+        flags = dict.fromkeys(("static_alloc", "static_shape"), static and package is ours)
+        return {"net": chain(nn.Dense(5), nn.BatchNorm(), nn.Dense(3), hybrid=flags)}
 
     kept = []
     for package in (stock, ours):
         kept.append([])
-        trained(package, make, [call("batch_end", note, package)], epochs=10)
-    assert (2, True) in runs
+        options = {"fast_paths": not static} if package is ours else {}
+        trained(package, make, [call("batch_end", note, package)], epochs=10, **options)
+    assert ((2, True) in runs) != static
     np.testing.assert_array_equal(*([x.asnumpy() for x in each] for each in kept))
 
 
@@ -285,6 +288,34 @@ def test_a_change_during_the_run_takes_effect(name, event):
         return trained(ours, make, [call(event, change)], fast_paths=fast)
 
     on_both_paths(run)
+
+
+@pytest.mark.parametrize("setting", [{"use_global_stats": True}, {"momentum": 0.5}], ids=str)
+def test_a_change_to_batch_norms_arguments_takes_effect(setting):
+    def make():
+        return {"net": chain(nn.Dense(5), nn.BatchNorm(), nn.Dense(3))}
+
+    change = call("epoch_end", lambda est: est.net[1]._kwargs.update(setting))
+    on_both_paths(lambda fast: trained(ours, make, [change], fast_paths=fast))
+
+
+def test_a_field_that_is_a_convolutions_weight(runs):
+    class Matching(gluon.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.dense = nn.Dense(3)
+
+        def hybrid_forward(self, F, image, template):
+            options = {"no_bias": True, "num_filter": 16, "kernel": (5, 5)}
+            return self.dense(F.Convolution(image, template, **options))
+
+    rng, processor = np.random.RandomState(0), ours.BatchProcessor(inputs=[0, 1], labels=None)
+    fields = [rng.randn(128, 16, size, size).astype("float32") for size in (8, 5)]
+    est = build(net=hybridized(Matching()), batch_processor=processor)
+    data = loader(*fields, batch_size=16)
+    actual, est.fast_paths = est.predict(data).asnumpy(), False
+    assert len(runs) > 4
+    np.testing.assert_array_equal(actual, est.predict(data).asnumpy())
 
 
 def test_a_method_replaced_on_a_class_takes_effect(monkeypatch):

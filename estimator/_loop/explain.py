@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from .._mxnet import Data, amp_is_on, mx, trainers
 from .._mxnet.throttle import has_python_operators
 from .._mxnet.unmodified import KNOWN_MXNET, NoShortcut, name_of
-from .._step.fast.bound import MOST_BYTES, bytes_needed, check_environment
+from .._step.fast.bound import MOST_BYTES, bytes_needed, check_environment, shapes_inside
 from .._step.fast.kept import kept_by
 from .._step.fast.loss import check_loss, is_hybridized
 from .._step.fast.net import check_net
 from .._step.fast.optimizer import check_update
 from .._step.fast.tracing import trace
 from .._step.fast.update_rules import has_kernel
-from .._step.fast.whole import Plans
+from .._step.fast.whole import UNEVEN_MEAN, Plans
 from ..batch_processor import fields_of
 from ..data import Batches
 from ..data._array_batches import check_gathering, shapes_of_batch
@@ -98,9 +98,14 @@ def _whole_step(estimator: Estimator, data: Data) -> str:
     shapes = shapes_of_batch(data)
     if shapes is None or not set(range(len(shapes))) >= {*inputs, *labels}:
         return f", for batches whose graph fits in {MOST_BYTES >> 20} MiB"
-    count = len(estimator.context)
-    shards = [(-(-shapes[i][0] // count), *shapes[i][1:]) for i in (*inputs, *labels)]
-    bytes_needed(traced, shards, training=True, copies=count)
+    count, size = len(estimator.context), shapes[0][0]
+    larger, smaller = (
+        [(samples, *shapes[i][1:]) for i in (*inputs, *labels)]
+        for samples in (-(-size // count), max(size // count, 1))
+    )
+    bytes_needed(traced, larger, training=True, copies=count)
+    if larger != smaller and len({shapes_inside(traced, x)[-1] for x in (larger, smaller)}) == 1:
+        raise NoShortcut(*UNEVEN_MEAN)
     return ""
 
 

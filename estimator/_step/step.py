@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._distributed import replicas
 from .._distributed.workers import IDLE
 from .._mxnet import BACKWARD_RACES, Batch, Trainer, mx, trainers
+from .._mxnet.blocks import static_statistics
 from .._mxnet.parameters import is_deferred
 from .._mxnet.throttle import python_operators_are_running
 from .._run import Run
 from . import gradients
+from .fast._driver import fence
 from .fast.optimizer import fast_step
 from .gradients import Clipping
 from .shards import zero_idle_gradients
@@ -35,7 +37,9 @@ class StepResult(NamedTuple):
 def compute_gradients(estimator: Estimator, batch: Batch, batch_axis: int) -> StepResult:
     if batch is IDLE:
         return StepResult()
+    fence(static_statistics(estimator.net) + static_statistics(estimator.loss))
     result = StepResult(*estimator.fit_batch(batch, batch_axis))
+    fence(static_statistics(estimator.net) + static_statistics(estimator.loss))
     zero_idle_gradients(estimator.trainer, result.data)  # a fit_batch of the user's may not have
     if BACKWARD_RACES or python_operators_are_running():
         mx.nd.waitall()

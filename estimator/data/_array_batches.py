@@ -33,6 +33,7 @@ _is_sampled = untouched(_data.dataset._SampledDataset, "__getitem__")
 _is_transformed = untouched(_data.dataset._LazyTransformDataset, "__getitem__")
 _is_of_first = untouched(_data.dataset._TransformFirstClosure, "__call__")
 _STACKING = (_data.dataloader.default_batchify_fn, _data.dataloader.default_mp_batchify_fn)
+_ROWS_COPIED = 1024  # at a time, of a field that is not contiguous
 _USE_ARRAYS = "If the samples fit in memory, give an ArrayDataset a numpy array for each field."
 
 
@@ -42,6 +43,8 @@ class _Recipe(NamedTuple):
     steps: list[Step]  # for the first field
 
     def rows_of(self, samples: Any) -> np.ndarray | None:
+        if type(samples) in (tuple, range):
+            samples = list(samples)
         if type(samples) in (list, np.ndarray):
             for selection in self.selections:
                 samples = [selection[index] for index in samples]
@@ -60,6 +63,7 @@ class _Copy(NamedTuple):
 
 
 _copies: WeakKeyDictionary[Data, _Copy | None] = WeakKeyDictionary()
+_last_refusals: WeakKeyDictionary[Data, tuple[str, str]] = WeakKeyDictionary()  # for `explain`
 
 
 def can_gather(loader: Data) -> bool:
@@ -76,6 +80,9 @@ def check_gathering(loader: Data) -> None:
     first = np.zeros(1, np.int64)
     if any(_take(field, first) is None for field in recipe.fields):
         raise NoShortcut("A field of the dataset is not a dense array of numbers.", _USE_ARRAYS)
+    if loader in _last_refusals:
+        reason, remedy = _last_refusals[loader]
+        raise NoShortcut(f"The last pass stopped gathering. {reason}", remedy)
 
 
 def shapes_of_batch(loader: Data) -> list[tuple[int, ...]] | None:
@@ -93,14 +100,19 @@ def gathered(loader: Data, index_batches: Iterator[Any]) -> Iterator[Batch]:
     """The loader's batches. From the first that cannot be gathered, it makes the rest itself."""
     drawn: deque[Any] = deque()
     ahead = loader._prefetch if loader._num_workers else 0  # samples are drawn when it would draw
+    _last_refusals.pop(loader, None)
     while True:
         drawn.extend(islice(index_batches, ahead + 1 - len(drawn)))
-        if not drawn or (batch := _batch_of(loader, drawn[0])) is None:
+        if not drawn:
+            return
+        try:
+            batch = _batch_of(loader, drawn[0])
+        except NoShortcut as refusal:
+            _last_refusals[loader] = refusal.args
             break
         drawn.popleft()
         yield batch
-    if drawn:
-        yield from loaded(loader, chain(drawn, index_batches))
+    yield from loaded(loader, chain(drawn, index_batches))
 
 
 def loaded(loader: Data, index_batches: Iterator[Any]) -> Iterator[Batch]:
@@ -155,19 +167,24 @@ def _recipe_for(dataset: Any) -> _Recipe:
     raise NoShortcut(f"{name_of(dataset)} is read a sample at a time.", _USE_ARRAYS)
 
 
-def _batch_of(loader: Data, samples: Any) -> Batch | None:
-    """None where the loader must say what the batch is, or what is wrong with it."""
+def _batch_of(loader: Data, samples: Any) -> Batch:
+    """Raises `NoShortcut` where the loader must say what the batch is, or what is wrong with it."""
+    recipe = _recipe_of_loader(loader)  # anew: a handler may have replaced any part
     try:
-        recipe = _recipe_of_loader(loader)  # anew: a handler may have replaced any part
         rows = recipe.rows_of(samples)
+        if rows is None:
+            raise NoShortcut("The sampler gave no list of integers.", "Have it yield such lists.")
         has_copy = loader._num_workers and not loader._thread_pool
-        if rows is None or (has_copy and not _workers_agree(loader, recipe, samples, rows)):
-            return None
-    except (NoShortcut, IndexError):
-        return None
+        if has_copy and not _workers_agree(loader, recipe, samples, rows):
+            raise NoShortcut(
+                "The workers' copy of the dataset is not known to be the same as this one.",
+                "Make the loader after the dataset's last edit, or use num_workers=0.",
+            )
+    except IndexError as error:
+        raise NoShortcut("An index is outside the dataset.") from error
     fields = _gather(recipe, rows)
     if fields is None:
-        return None
+        raise NoShortcut("An index is negative, or a field or a transform is of another kind.")
     if loader._pin_memory:
         fields = [field.as_in_context(mx.cpu_pinned(loader._pin_device_id)) for field in fields]
     if mx.is_np_array():
@@ -176,7 +193,7 @@ def _batch_of(loader: Data, samples: Any) -> Batch | None:
 
 
 def _workers_agree(loader: Data, recipe: _Recipe, samples: Any, rows: np.ndarray) -> bool:
-    checksums = [Rows(field).checksums(rows) for field in recipe.fields]
+    checksums = [_checksums(field, rows) for field in recipe.fields]
     if any(each is None for each in checksums):
         return False
     if loader not in _copies:
@@ -189,12 +206,22 @@ def _workers_agree(loader: Data, recipe: _Recipe, samples: Any, rows: np.ndarray
     )
 
 
+def _checksums(field: Any, rows: np.ndarray) -> np.ndarray | None:
+    if type(field) is not np.ndarray or field.flags.c_contiguous:
+        return Rows(field).checksums(rows)
+    parts = np.split(rows, range(_ROWS_COPIED, len(rows), _ROWS_COPIED))
+    sums: list[Any] = [
+        Rows(np.ascontiguousarray(field[part])).checksums(np.arange(len(part))) for part in parts
+    ]
+    return None if sums[0] is None else np.concatenate(sums)
+
+
 def _copy_in_worker() -> _Copy | None:
     dataset = _data.dataloader._worker_dataset
     with suppress(NoShortcut, IndexError):
         recipe = _recipe_for(dataset)
         if (rows := recipe.rows_of(np.arange(len(dataset)))) is not None:
-            checksums = [Rows(field).checksums(rows) for field in recipe.fields]
+            checksums = [_checksums(field, rows) for field in recipe.fields]
             if not any(each is None for each in checksums):
                 return _Copy(recipe.outline(), checksums)
     return None

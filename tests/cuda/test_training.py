@@ -54,6 +54,18 @@ def test_the_loss_is_summed_once_for_the_log_and_the_history():
     assert with_log.launches == without.launches
 
 
+@on_one_two_and_four
+def test_fencing_a_static_graphs_statistics_launches_nothing(count, counted):
+    launches = []
+    for package in (ours, stock):
+        net = mlp(batch_norm=True)
+        net.hybridize(static_alloc=True, static_shape=True)
+        est, data = build(package, net, contexts=gpus(count)), loader(*arrays(32), batch_size=8)
+        est.fit(data, epochs=1)
+        launches.append(counted(lambda est=est, data=data: est.fit(data, epochs=1)).launches)
+    assert launches[0] <= launches[1]
+
+
 def test_new_batch_sizes_compile_nothing(counted):
     est = build(contexts=gpus(2))
     batches = [[mx.nd.zeros((n, 6)), mx.nd.zeros(n)] for n in range(2, 40)]

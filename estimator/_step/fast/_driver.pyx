@@ -109,6 +109,8 @@ cdef void run_copies(void* run_context, void* argument) noexcept nogil:
     cdef CopyJob* job = <CopyJob*>argument
     cdef int i
     for i in range(job.count):
+        if is_in_onednn_layout(job.targets[i]):  # as a field is left that a convolution weighs by
+            reorder_in_place(storage_of(job.targets[i]))
         memcpy(values_in_task(&job.targets[i]), values_in_task(&job.sources[i]), job.sizes[i])
 
 
@@ -142,45 +144,47 @@ cdef void do_nothing(void* run_context, void* argument) noexcept nogil:
     pass
 
 
+cpdef fence(list arrays):
+    """All that has been queued for these arrays runs before all that will be, even reads.
+
+    Executors and static graphs write BatchNorm's statistics, but tell the engine that they read.
+    """
+    if not arrays:
+        return
+    cdef Handle* handles = <Handle*>allocated(len(arrays) * sizeof(Handle))
+    cdef Context context = Context(CPU, 0)
+    cdef int kind = INLINE_IF_READY, count = 0
+    try:
+        for array in arrays:
+            list_once(handles, &count, handle_of(array))
+        check(lib.push(
+            do_nothing, NULL, NULL, &context, NULL, 0, handles, count, &kind, 0, "estimator_fence"
+        ))
+    finally:
+        free(handles)
+
+
 @cython.final
 cdef class BoundGraph:
     """An executor, with the arrays that it reads a batch from and the weights that it trains."""
 
     cdef object executor
     cdef Handle handle
-    cdef list kept, trained
+    cdef list kept, trained, statistics
     cdef Array[MOST_INPUTS] inputs
     cdef Array[MOST_INPUTS] outputs
-    cdef Handle* statistics
-    cdef int input_count, output_count, statistics_count
+    cdef int input_count, output_count
 
     def __cinit__(self, executor, list inputs, list trained):
         self.executor, self.handle, self.trained = executor, handle_of(executor), trained
         self.kept = [*inputs, *executor.outputs]
+        self.statistics = list(executor.aux_arrays) if trained else []
         self.input_count, self.output_count = len(inputs), len(executor.outputs)
         if max(self.input_count, self.output_count) > MOST_INPUTS or not (
             all([describe(x, &self.inputs[i]) for i, x in enumerate(inputs)])
             and all([describe(x, &self.outputs[i]) for i, x in enumerate(executor.outputs)])
         ):
             raise ValueError("The graph's inputs and outputs are not a few dense arrays.")
-        self.kept += executor.aux_arrays
-        self.statistics = <Handle*>allocated((1 + len(executor.aux_arrays)) * sizeof(Handle))
-        for array in executor.aux_arrays:
-            list_once(self.statistics, &self.statistics_count, handle_of(array))
-
-    def __dealloc__(self):
-        free(self.statistics)
-
-    cdef int fence_statistics(self) except -1:
-        """An executor writes BatchNorm's statistics, but tells the engine that it reads them."""
-        cdef Context context = Context(CPU, self.inputs[0].form.device_id)
-        cdef int kind = NORMAL_TASK
-        if not self.statistics_count:
-            return 0
-        return check(lib.push(
-            do_nothing, NULL, NULL, &context, NULL, 0, self.statistics, self.statistics_count,
-            &kind, 0, "estimator_fence",
-        ))
 
     def run(self, tuple inputs, bint train_mode=True):
         """Queue the passes. The outputs are copies, so a handler may keep them."""
@@ -197,12 +201,11 @@ cdef class BoundGraph:
             results.append(new_array(&copies[i].form, &copies[i].handle))
         # No Python runs from here on, so another thread's batch cannot come between these.
         push_copies(arrays, self.inputs, self.input_count)
-        if training:
-            self.fence_statistics()
+        fence(self.statistics)
         check(autograd.forward(self.handle, training and train_mode))
         push_copies(self.outputs, copies, self.output_count)
         if training:
             check(autograd.backward(self.handle, 0, NULL, train_mode))
-            self.fence_statistics()
+            fence(self.statistics)
             set_all_fresh(self.trained, True)
         return results

@@ -12,7 +12,7 @@ import numpy as np
 from ..._mxnet import Array, mx
 from ..._mxnet.parameters import is_fresh, set_fresh
 from ..._mxnet.unmodified import NoShortcut
-from ._driver import BoundGraph
+from ._driver import HAS_KERNELS, BoundGraph
 from .tracing import Trace
 
 # A bound graph keeps its memory. It gains little on a larger net, whose operators take the time.
@@ -26,22 +26,33 @@ _ENVIRONMENT = (
 
 
 def check_environment() -> None:
+    if not HAS_KERNELS:
+        raise NoShortcut("This build of MXNet hides how oneDNN lays out its arrays.")
     for name in _ENVIRONMENT:
         if os.environ.get(name, "NONE") != "NONE":
             raise NoShortcut(f"The environment sets {name}.", "Unset it.")
+
+
+def shapes_inside(trace: Trace, shapes: list[Any]) -> list[tuple[int, ...]]:
+    """Those of the fields and of every operator's output. The last output's is last."""
+    inner = trace.outputs.get_internals()
+    known = {name: x.shape for name, x in trace.parameters.items() if x.shape and min(x.shape) > 0}
+    try:
+        inferred = inner.infer_shape_partial(**known, **{str(i): x for i, x in enumerate(shapes)})
+    except mx.MXNetError as error:
+        raise NoShortcut("The net and the loss do not fit the batch's shapes.") from error
+    named = zip(inner.list_outputs(), inferred[1])
+    found = [shape for name, shape in named if name not in trace.parameters]
+    if not all(shape and all(shape) for shape in found):
+        raise NoShortcut("The graph's shapes do not follow from those of the batch.")
+    return found
 
 
 def bytes_needed(
     trace: Trace, shapes: list[Any], training: bool, left: int = MOST_BYTES, copies: int = 1
 ) -> int:
     """At most, for fields of these shapes. Raises `NoShortcut` if that is more than is `left`."""
-    inner = trace.outputs.get_internals()
-    try:
-        inferred = inner.infer_shape_partial(**{str(i): x for i, x in enumerate(shapes)})[1]
-    except mx.MXNetError as error:
-        raise NoShortcut("The net and the loss do not fit the batch's shapes.") from error
-    named = zip(inner.list_outputs(), inferred)
-    values = sum(math.prod(shape or ()) for name, shape in named if name not in trace.parameters)
+    values = sum(map(math.prod, shapes_inside(trace, shapes)))
     types = [np.dtype(each.dtype).itemsize for each in trace.parameters.values()]
     size = values * max(types, default=4) * (1 + training) * copies
     if size > left:

@@ -64,7 +64,7 @@ def fast_step(trainer: Trainer, batch_size: float, reduce: bool = True) -> bool:
 
 def check_update(trainer: Trainer) -> tuple[Rule, Any]:
     """Raise `NoShortcut` unless `fast_step` will serve, once a first step has made the states."""
-    dtype = _check_weights([each for each in trainer._params if each._grad_req != "null"])
+    dtype = _check_weights([each for each in trainer._params if each.grad_req != "null"])
     return _rule_of(trainer), dtype
 
 
@@ -103,7 +103,7 @@ def _plan(trainer: Trainer, rule: Rule) -> _Plan:
     key = [rule, *synced, *map(id, held)]
     plan = _plans.get(trainer)
     if plan is None or plan.key != key:
-        trained = {i: p for i, p in enumerate(trainer._params) if p._grad_req != "null"}
+        trained = {i: p for i, p in enumerate(trainer._params) if p.grad_req != "null"}
         try:
             _check_weights(list(trained.values()))
             devices = [_device(trainer, rule, trained, i) for i in range(len(trainer._updaters))]

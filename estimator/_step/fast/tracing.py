@@ -1,4 +1,4 @@
-"""Joins a net and its loss into one symbol, without running any code of the user's."""
+"""Joins a net and its loss into one symbol, in a run without calling any code of the user's."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from .loss import KNOWN_LOSSES
 
 _nn = mx.gluon.nn
 _CALLS = ("__call__", "forward")
+_CONTAINERS = ("_children", "_reg_params", "_kwargs", "_forward_hooks", "_forward_pre_hooks")
 _is_hybrid = untouched(mx.gluon.HybridBlock, *_CALLS, "_call_cached_op", exact=False)
 _is_imported = untouched(mx.gluon.SymbolBlock, *_CALLS, "_call_cached_op")
 _is_sequence = untouched(_nn.Sequential, *_CALLS)
@@ -101,7 +102,7 @@ class _Tracer:
     def _check_hooks(self, block: Block) -> None:
         if not isinstance(block, mx.gluon.Block):
             raise NoShortcut(f"{name_of(block)} is not a Block.")
-        self._watch.add(block, "_children", "_reg_params", "_forward_hooks", "_forward_pre_hooks")
+        self._watch.add(block, *_CONTAINERS)
         if block._forward_hooks or block._forward_pre_hooks or getattr(block, "_callback", None):
             raise NoShortcut(f"{block.name} has a hook.", "Detach it when you are done with it.")
 

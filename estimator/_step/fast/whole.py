@@ -19,6 +19,11 @@ from .tracing import Trace, trace
 
 Outputs = tuple[list[Any], ...]  # the predictions and, if there is a loss, its values; by device
 
+UNEVEN_MEAN = (
+    "The loss is a mean, and the contexts' shards are uneven.",
+    "Make the batch size a multiple of the number of contexts.",
+)
+
 _MOST_GRAPHS = 64  # sequence lengths can make the shapes endless
 _MOST_SHAPES_NOTED = 1024
 _LONG_LIFE = 64  # steps, in which a plan has repaid its making
@@ -124,7 +129,7 @@ class Plans:
             bound = {key: Bound(traced, shards[key], plan.training) for key in new}
             graphs = [bound.get(key) or plan.graphs[key] for key in shards]
             if plan.loss is not None and _is_weighed(data, graphs):
-                raise NoShortcut("The loss is a mean, and the contexts' shards are uneven.")
+                raise NoShortcut(*UNEVEN_MEAN)
         except NoShortcut as refusal:
             plan.refusal, bound = refusal.args, {}
         rehearsed = [graph.rehearse(shards[key], not traced.draws) for key, graph in bound.items()]
