@@ -6,6 +6,7 @@ import resource
 import subprocess
 import sys
 import time
+import warnings
 
 import common
 import estimator
@@ -107,7 +108,9 @@ class Job:
 
     def predict(self):
         if hasattr(self.est, "predict"):
-            return self.est.predict(self.data)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The loader shuffles")
+                return self.est.predict(self.data)
         # MXNet's estimator has none, so this is the loop that its users write.
         context = self.est.context[0]
         return mx.nd.concat(*(self.est.net(x.as_in_context(context)) for x, _ in self.data), dim=0)

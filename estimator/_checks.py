@@ -98,9 +98,9 @@ def check_positive(name: str, value: Any) -> Any:
 
 
 def check_loss(loss: Block) -> Any:
-    if not isinstance(loss, mx.gluon.loss.Loss):
+    if isinstance(loss, type) or not callable(loss):
         raise ValueError(
-            f"loss must be a Loss, but got {loss!r}. "
+            f"loss must be a Loss or a function, but got {loss!r}. "
             "Pass an object, such as gluon.loss.SoftmaxCrossEntropyLoss()."
         )
     return loss

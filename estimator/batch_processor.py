@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Union
 
@@ -21,6 +22,7 @@ from ._step.fields import (
     split_fields,
     weight_arguments,
 )
+from ._step.loss_parts import has_parts, summed
 from ._step.shards import Shards, Splitter, weighted_by_size, zero_idle_gradients
 
 if TYPE_CHECKING:
@@ -200,12 +202,17 @@ def _losses(
         if weight is not None:
             arguments += weight_arguments(loss, output, weight[index], batch_axis)
         losses.append(apply_loss(loss, arguments, getattr(estimator, "fast_paths", False)))
-        if not isinstance(losses[-1], NDArray) and mx.autograd.is_recording():
-            raise ValueError(
-                f"The loss returned a {type(losses[-1]).__name__}, but training needs one array. "
-                "Add its parts up inside the loss."
-            )
-    return weighted_by_size(losses, getattr(data, "sizes", ()))
+    sizes, is_trained = getattr(data, "sizes", ()), mx.autograd.is_recording()
+    if any(map(has_parts, losses)):
+        with nullcontext() if is_trained else suppress(ValueError):  # a metric may still read it
+            return summed(losses, sizes)
+        return losses
+    if is_trained and not isinstance(losses[0], NDArray):
+        raise ValueError(
+            f"The loss returned a {type(losses[0]).__name__}, but training needs an NDArray, or a "
+            "tuple or dict of them. Compute it with MXNet's operators."
+        )
+    return weighted_by_size(losses, sizes)
 
 
 def forward(

@@ -14,12 +14,13 @@ from . import _checks
 from ._checkpoints import lookup
 from ._checks import warn
 from ._distributed.workers import Workers, workers_for
+from ._export.onnx import export_onnx
 from ._export.symbol import export
 from ._loop.evaluate import evaluate
 from ._loop.explain import explain
 from ._loop.fit import fit
 from ._loop.lockstep import lockstep_for
-from ._loop.predict import predict
+from ._loop.predict import Prediction, Predictor
 from ._mxnet import Batch, Block, Context, Data, Handler, Metric, Trainer, generators, mx, trainers
 from ._mxnet.parameters import arrays_of, is_deferred, structural_names
 from ._run import Dispatcher, Ending, Evaluation, Run, Stop, is_a, run_of
@@ -28,7 +29,8 @@ from ._run.tracker import apart_from, default_metrics, name_for_role, tracker_fo
 from ._step.fields import batch_step_size
 from ._step.step import compute_gradients, infer_shapes
 from .batch_processor import BatchProcessor, Result
-from .data._batches import check_data, source_of
+from .data._batches import source_of
+from .data._datasets import batched
 from .events import EVENTS
 from .handlers import (  # noqa: F401 (scripts import these from MXNet's module of this name)
     GradientUpdateHandler,
@@ -50,12 +52,20 @@ class _History:
         return run_of(estimator).history
 
 
+class _Logger(logging.Logger):
+    """Each estimator has its own, so `logging` does not know to clear its cache of levels."""
+
+    def isEnabledFor(self, level: int) -> bool:
+        return not self.disabled and self.manager.disable < level >= self.getEffectiveLevel()
+
+
 class Estimator:
     """Trains and evaluates a Gluon net.
 
     Args:
         net: The block to train. Parameters that are not yet initialised get `initializer`.
-        loss: A `gluon.loss.Loss`.
+        loss: A `gluon.loss.Loss`, or any function of the net's output and the labels. If it
+            returns a tuple or a dict, the sum of those parts is trained.
         train_metrics: A metric or a list. The default is the loss, and accuracy for softmax.
         val_metrics: Likewise, for validation. The default is a copy of `train_metrics`.
         initializer: For `net`.
@@ -108,7 +118,7 @@ class Estimator:
         self._has_default_metrics = not (self._train_metrics or self._val_metrics)
         self._add_default_training_metrics()
         self._add_validation_metrics()
-        self.logger = logging.Logger("Estimator", logging.INFO)
+        self.logger = _Logger("Estimator", logging.INFO)
         self.logger.addHandler(logging.StreamHandler(sys.stdout))
         if context and device:
             raise ValueError("context and device are two names for one argument. Give one of them.")
@@ -139,14 +149,19 @@ class Estimator:
         event_handlers: Handler | Iterable[Handler] | None = None,
         batches: int | None = None,
         batch_axis: int = 0,
+        *,
+        batch_size: int | None = None,
     ) -> History:
         """Train for either so many `epochs` or so many `batches`, and return what was measured.
 
-        The data are each a `DataLoader` or `Batches`, with samples along `batch_axis`. Handlers
-        for stopping, updating, metrics, validation and logging are added to `event_handlers`,
-        the last four unless one of their kind is given.
+        The data are each a `DataLoader` or `Batches`, with samples along `batch_axis`. With
+        `batch_size` they may be a `Dataset` or a tuple of arrays, and `train_data` is shuffled.
+        Handlers for stopping, updating, metrics, validation and logging are added to
+        `event_handlers`, the last four unless one of their kind is given.
         """
-        check_data(train_data, "train_data")
+        train_data, val_data = batched(
+            self.net, batch_size, batch_axis, train_data=train_data, val_data=val_data
+        )
         if bool(epochs) == bool(batches):
             raise ValueError(
                 f"fit got epochs={epochs!r} and batches={batches!r}. "
@@ -173,6 +188,8 @@ class Estimator:
         finally:
             # Only the history is kept: handlers and loaders may hold files and processes.
             self._run_state = outer if outer.active else Run(history=run.history)
+        if run.interrupts.exit_status is not None:
+            sys.exit(run.interrupts.exit_status)
         return run.history
 
     def evaluate(
@@ -180,9 +197,11 @@ class Estimator:
         val_data: Data,
         batch_axis: int = 0,
         event_handlers: Handler | Iterable[Handler] | None = None,
+        *,
+        batch_size: int | None = None,
     ) -> dict[str, Any]:
         """Measure `val_metrics` on `val_data`, and return their values by name."""
-        check_data(val_data, "val_data")
+        (val_data,) = batched(self.val_net, batch_size, batch_axis, val_data=val_data)
         handlers = self._prepare_default_validation_handlers(event_handlers)
         run, source = run_of(self), source_of(val_data, self.fast_paths)
         with ExitStack() as stack:
@@ -198,24 +217,36 @@ class Estimator:
             evaluation = Evaluation(name, batch_axis, workers)
             return evaluate(self, run, evaluation, source, Dispatcher(self, handlers))
 
-    def predict(self, data: Data, batch_axis: int = 0) -> Any:
+    def predict(self, data: Data, batch_axis: int = 0, *, batch_size: int | None = None) -> Any:
         """The validation net's outputs for `data`, joined in order on the CPU.
 
         Labels are ignored, if there are any. A net with several outputs gives an array for each.
         """
-        check_data(data, "data")
-        steps = [getattr(type(x), "evaluate_batch", None) for x in (self, self.batch_processor)]
-        has_users_step = steps != [Estimator.evaluate_batch, BatchProcessor.evaluate_batch]
-        source = source_of(data, self.fast_paths)
+        (data,) = batched(self.val_net, batch_size, batch_axis, data=data)
         with self.__placement_checked(self.val_net):
-            return predict(self, self.__processor(), source, batch_axis, has_users_step)
+            return self.__predictor(batch_axis).joined(source_of(data, self.fast_paths))
 
-    def explain(self, data: Data) -> str:
+    def predict_batches(
+        self, data: Data, batch_axis: int = 0, *, batch_size: int | None = None
+    ) -> Iterator[Prediction]:
+        """Yield each batch's `batch`, `pred`, `label` and `loss`, with a value for each sample.
+
+        The last three are joined over the devices, on the CPU. Without labels, two are None.
+        """
+        (data,) = batched(self.val_net, batch_size, batch_axis, data=data)
+
+        def records() -> Iterator[Prediction]:
+            with self.__placement_checked(self.val_net):
+                yield from self.__predictor(batch_axis).records(source_of(data, self.fast_paths))
+
+        return records()
+
+    def explain(self, data: Data, *, batch_size: int | None = None) -> str:
         """Which shortcuts `fit` takes on `data` and, for each that it does not, why. Print it.
 
-        Nothing is trained, no batch is loaded and no random number is drawn.
+        Nothing is trained, and no batch is loaded.
         """
-        check_data(data, "data")
+        (data,) = batched(self.net, batch_size, 0, data=data)
         owners = {Estimator: self, BatchProcessor: self.batch_processor}
         own_steps = (
             f"{type(owner).__name__}.fit_batch"
@@ -288,6 +319,16 @@ class Estimator:
         A net that has not yet run hybridized needs an `example`: its input, or a list of inputs.
         """
         return export(self.val_net, os.fspath(path), epoch, example, self.context[0])
+
+    def export_onnx(
+        self, path: str | os.PathLike[str], *, example: Any, batch_axis: int = 0
+    ) -> str:
+        """Write the validation net as an ONNX model that takes any batch size, and return `path`.
+
+        `example` is one batch of its input, or a list with one of each. The model is written only
+        if ONNX Runtime gives the net's outputs for it.
+        """
+        return export_onnx(self.val_net, os.fspath(path), example, batch_axis, self.context[0])
 
     # Scripts and other libraries call or override the methods below, under MXNet's names.
 
@@ -381,6 +422,11 @@ class Estimator:
             processor = copy.copy(processor)
             vars(processor)["_get_data_and_label"] = self._get_data_and_label
         return processor
+
+    def __predictor(self, batch_axis: int) -> Predictor:
+        steps = [getattr(type(x), "evaluate_batch", None) for x in (self, self.batch_processor)]
+        has_users_step = steps != [Estimator.evaluate_batch, BatchProcessor.evaluate_batch]
+        return Predictor(self, self.__processor(), batch_axis, has_users_step)
 
     @contextmanager
     def __placement_checked(self, net: Block, exactly: bool = False) -> Iterator[None]:

@@ -371,3 +371,12 @@ def test_several_gpus_train_as_one_cpu_does():
     histories = [build(contexts=each).fit(loader(), loader(), epochs=3) for each in (1, gpus)]
     for name in histories[0]:
         np.testing.assert_allclose(histories[1][name], histories[0][name], atol=1e-3)
+
+
+def test_the_loggers_level_can_be_set_at_any_time():
+    est, counts = build(), []
+    for level in ("INFO", "WARNING", "INFO"):
+        est.logger.setLevel(level)
+        est.fit(loader(), epochs=1)
+        counts.append(len(est.lines))
+    assert 0 < counts[0] == counts[1] == counts[2] / 2

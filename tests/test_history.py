@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from estimator import History
+from estimator import History, handlers
 
 from support import build, loader
 
@@ -159,3 +159,24 @@ def test_truths_and_other_values_are_no_remarks(tmp_path):
     (tmp_path / "file").write_text("epoch,batch,a,b\n0,1,True,NaN\n1,2,FALSE,NaN\n")
     again = History.from_csv(tmp_path / "file")
     assert again["a"] == [True, False] and math.isnan(again["b"][0])
+
+
+def test_the_frame_has_a_column_for_each_name_and_a_row_for_each_moment():
+    rate = handlers.on("batch_end", 3, name="epoch")(lambda: 0.5)
+    history = build().fit(loader(), loader(), 2, [rate])
+    frame = history.to_frame()
+    assert list(frame.columns) == list(history)
+    assert list(frame.index) == [(0, 3), (0, 4), (1, 6), (1, 8)]
+    assert frame.index.names == ["epoch", "batch"]
+    for name, series in history.items():
+        assert frame[name].dropna().tolist() == series
+    assert History().to_frame().shape == (0, 0)
+
+
+@pytest.mark.parametrize("resumable", [False, True])
+def test_it_tells_a_paused_run_from_a_finished_one(resumable, tmp_path):
+    est = build()
+    stop = handlers.on("batch_end")(lambda est: est.stop(resumable=resumable))
+    est.fit(loader(), None, 2, [stop]).to_json(tmp_path / "history.json")
+    assert est.history.paused == History.from_json(tmp_path / "history.json").paused == resumable
+    assert est.fit(loader(), epochs=1).paused is False

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .._checks import warn
 from .._io import atomic, params_file
 from .._mxnet import IS_MXNET_2, Block, Context, NDArray, mx
 from .._mxnet.blocks import traced_graph
@@ -16,6 +17,20 @@ from .._mxnet.values import mean_value
 
 
 def export(net: Block, path: str, epoch: int, example: Any, context: Context) -> tuple[str, str]:
+    if path.lower().endswith(".onnx"):
+        warn(f"export writes MXNet's own files, whatever the name. For {path}, call export_onnx.")
+    graph, values = graph_and_weights(net, example, context)
+    kinds = dict.fromkeys(graph.list_auxiliary_states(), "aux")
+    weights = {f"{kinds.get(name, 'arg')}:{name}": value for name, value in values.items()}
+    names = f"{path}-symbol.json", f"{path}-{epoch:04d}.params"
+    Path(names[0]).parent.mkdir(parents=True, exist_ok=True)
+    with atomic.replacing(names[0]) as graph_file, atomic.replacing(names[1]) as weights_file:
+        graph_file.write_text(graph.tojson())
+        params_file.save(weights_file, weights)
+    return names
+
+
+def graph_and_weights(net: Block, example: Any, context: Context) -> tuple[Any, dict[str, Any]]:
     if not (isinstance(net, mx.gluon.HybridBlock) or _sparse_weights(net)):
         raise ValueError(
             f"Only a HybridBlock has a graph to export, and the net is a {type(net).__name__}. "
@@ -25,16 +40,13 @@ def export(net: Block, path: str, epoch: int, example: Any, context: Context) ->
         raise NotImplementedError("export is for MXNet 1. Call the net's own export method.")
     graph = traced_graph(net)
     graph = _traced(net, example, context) if graph is None else graph
-    kinds = dict.fromkeys(graph.list_arguments(), "arg")
-    kinds.update(dict.fromkeys(graph.list_auxiliary_states(), "aux"))
-    parameters = [each for each in net.collect_params().values() if each.name in kinds]
-    weights = {f"{kinds[each.name]}:{each.name}": mean_value(each) for each in parameters}
-    names = f"{path}-symbol.json", f"{path}-{epoch:04d}.params"
-    Path(names[0]).parent.mkdir(parents=True, exist_ok=True)
-    with atomic.replacing(names[0]) as graph_file, atomic.replacing(names[1]) as weights_file:
-        graph_file.write_text(graph.tojson())
-        params_file.save(weights_file, weights)
-    return names
+    used = set(graph.list_inputs())
+    return graph, {x.name: mean_value(x) for x in net.collect_params().values() if x.name in used}
+
+
+def input_names(count: int) -> list[str]:
+    """As Gluon names them."""
+    return ["data"] if count == 1 else [f"data{index}" for index in range(count)]
 
 
 def _traced(net: Block, example: Any, context: Context) -> Any:
@@ -49,8 +61,7 @@ def _traced(net: Block, example: Any, context: Context) -> Any:
             "The net has no weights yet, as it has never run. Train it, load a checkpoint, "
             "or pass one batch of input as `example`."
         )
-    names = ["data"] if len(inputs) == 1 else [f"data{index}" for index in range(len(inputs))]
-    variables = [mx.sym.var(name) for name in names]
+    variables = [mx.sym.var(name) for name in input_names(len(inputs))]
     try:
         with _embeddings_traceable(net):
             outputs = net(*(x.as_np_ndarray() if mx.is_np_array() else x for x in variables))

@@ -37,7 +37,7 @@ def fit(estimator: Estimator, run: Run, lockstep: Lockstep, batch_axis: int) -> 
         while run.stop is None or _owes_epoch_end(run):
             _train_epoch(estimator, run, lockstep, batch_axis)
         run.resume.finish()
-        run.history.stop_reason = run.stop.reason
+        run.history.stop_reason, run.history.paused = run.stop.reason, run.paused
         handlers.run_finishing(run)  # a paused run is saved here
         handlers.train_end()
         run.saves.complete()

@@ -52,6 +52,12 @@ class Fields(tuple):
     keys: Sequence[Any] = ()
 
 
+class Totals(list):
+    """Each device's sum of a loss's parts. `parts` has each one's shards, by name."""
+
+    parts: Mapping[str, list[Array]]
+
+
 def arrays_in(value: Any) -> Iterator[Any]:
     """The arrays in a nest of lists, tuples and dicts."""
     if isinstance(value, Mapping):

@@ -32,6 +32,10 @@ def softmax_settings(loss: Block) -> tuple[int, bool]:
     return getattr(loss, "_axis", -1), getattr(loss, "_sparse_label", True)
 
 
+def batch_axis_of(loss: Block) -> int | None:
+    return getattr(loss, "_batch_axis", None)
+
+
 def takes_probabilities(sigmoid_loss: Block) -> bool:
     return sigmoid_loss._from_sigmoid
 

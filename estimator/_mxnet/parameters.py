@@ -95,7 +95,8 @@ def matching(net: Block, pattern: str) -> dict[str, Any]:
 
 
 def own_parameters(net: Block, loss: Block) -> dict[str, Any]:
-    in_loss = ((f"loss:{name}", p) for name, p in structural_names(loss).items())
+    of_loss = structural_names(loss) if hasattr(loss, "collect_params") else {}
+    in_loss = ((f"loss:{name}", p) for name, p in of_loss.items())
     return _each_once([*structural_names(net).items(), *in_loss])
 
 

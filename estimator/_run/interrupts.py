@@ -12,15 +12,20 @@ class _FetchAbandoned(BaseException):
     """Raised into a wait for a batch that will not come."""
 
 
+def pause_for(signal: str) -> Stop:
+    return Stop(f"received {signal}", Ending.PAUSE)
+
+
 class Interrupts:
     def __init__(self) -> None:
         self.are_caught = False
         self.signal: str | None = None  # the name of the one that was caught
+        self.exit_status: int | None = None  # with which `fit` is to end the process
         self._fetching = False
 
     @property
     def pause(self) -> Stop | None:
-        return Stop(f"received {self.signal}", Ending.PAUSE) if self.signal else None
+        return pause_for(self.signal) if self.signal else None
 
     def receive(self, name: str) -> None:
         """Call this from the signal's handler."""

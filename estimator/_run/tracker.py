@@ -13,12 +13,12 @@ from .._checks import warn
 from .._distributed.workers import Workers
 from .._metrics import OnePush
 from .._mxnet import Block, Metric, Model, NDArray, mx, mx_metric
-from .._mxnet.arrays import Fields, arrays_in, plain
+from .._mxnet.arrays import Fields, Totals, arrays_in, plain
 from .._mxnet.blocks import softmax_settings, takes_probabilities
 from ..history._table import as_recorded
 from ..metrics import Accuracy, BinaryAccuracy, Loss
 from ..metrics._base import REGISTRY
-from ..metrics._losses import SharedSum
+from ..metrics._losses import LossParts, SharedSum
 from ..metrics._registry import is_built_in
 from .merging import merge_metrics
 from .readings import has_data, read
@@ -40,7 +40,8 @@ def default_metrics(training_loss: Block, loss: Any) -> list[Any]:
     accuracy = suggested_metric(training_loss)
     if accuracy is not None:
         accuracy = suggested_metric(loss) or accuracy
-    mean_loss = Loss(getattr(loss, "name", type(loss).__name__).rstrip(string.digits))
+    name = loss.name.rstrip(string.digits) if isinstance(loss, mx.gluon.Block) else "loss"
+    mean_loss = Loss(name)
     metrics = [mean_loss] if accuracy is None else [accuracy, mean_loss]
     for metric in metrics:
         metric._is_default = True
@@ -128,18 +129,21 @@ def _member(shard: Any, name: Any) -> Any:
 class Tracker:
     """One role's metrics, and beside them those that only the history shows."""
 
-    def __init__(self, role: str, metrics: list[Metric], loss: Block = None) -> None:
-        """`loss` is given if the metrics are its defaults."""
+    def __init__(
+        self, role: str, metrics: list[Metric], loss: Block = None, are_defaults: bool = False
+    ) -> None:
         self.role, self.metrics = role, metrics
         self.aliases: dict[str, str] = {}  # from names without a role, as a `get` may give them
-        self.loss = Loss(f"{role} loss")
-        self.history_only = [self.loss]
+        self.loss, self._parts = Loss(f"{role} loss"), LossParts(f"{role} loss.")
+        self._may_have_parts = type(loss).__module__ != mx.gluon.loss.__name__
+        self._accuracies = []
         # MXNet logs no accuracy for this loss, and scripts count on where the loss stands.
-        if type(loss) is mx.gluon.loss.SigmoidBinaryCrossEntropyLoss:
+        if are_defaults and type(loss) is mx.gluon.loss.SigmoidBinaryCrossEntropyLoss:
             accuracy = BinaryAccuracy(f"{role} accuracy")
             accuracy.threshold = 0.5 if takes_probabilities(loss) else 0.0
             accuracy._soft_labels = True
-            self.history_only.append(accuracy)
+            self._accuracies.append(accuracy)
+        self.history_only: list[Metric] = [self.loss, self._parts, *self._accuracies]
 
     def reset(self) -> None:
         for metric in self.history_only:
@@ -147,13 +151,16 @@ class Tracker:
 
     def update(self, label: Any, pred: Any, loss: Any) -> None:
         """A processor of the user's own may return anything, which must not end its run."""
-        if type(loss) is list and all(type(part) is NDArray for part in loss):
+        if isinstance(loss, Totals):
+            self.loss.update(None, loss)
+            self._parts.update(None, loss.parts)
+        elif type(loss) is list and all(type(part) is NDArray for part in loss):
             self.loss.update(None, loss)
         elif loss is not None:
             parts = loss if isinstance(loss, (list, tuple)) else [loss]
             floats = [part for part in parts if isinstance(part, (int, float))]
             self.loss.update(None, [*arrays_in(parts), *([[x] for x in floats])])
-        for accuracy in self.history_only[1:]:
+        for accuracy in self._accuracies:
             labels, preds = list(arrays_in(label)), list(arrays_in(pred))
             if [x.size for x in labels] == [x.size for x in preds]:
                 accuracy.update(labels, preds)
@@ -177,7 +184,7 @@ class Tracker:
                 readings[unique] = metric, as_recorded(value)
                 if lacks_role:
                     self.aliases.setdefault(name, unique)
-        for metric in self.history_only:
+        for metric in (self.loss, *self._parts.members.values(), *self._accuracies):
             name, value = metric.get()
             if name not in readings or not has_data(*readings[name], whole=True):
                 readings[name] = metric, plain(value)
@@ -198,7 +205,8 @@ class Tracker:
                 if not is_built_in(metric):  # it may give several values, without names
                     names[f"{unique}."] = metric
         for metric in self.history_only:
-            names.setdefault(metric.name, metric)
+            if metric is not self._parts or self._may_have_parts:
+                names.setdefault(metric.name, metric)
         return names
 
     def _unique(self, name: str, taken: Collection[str]) -> str:
@@ -214,7 +222,7 @@ def tracker_for(model: Model, role: str) -> Tracker:
     is_training = role == "training"
     loss = model.loss if is_training else model.val_loss
     metrics = model.train_metrics if is_training else model.val_metrics
-    return Tracker(role, metrics, loss if getattr(model, "_has_default_metrics", False) else None)
+    return Tracker(role, metrics, loss, getattr(model, "_has_default_metrics", False))
 
 
 @contextmanager

@@ -137,5 +137,6 @@ def check_data(data: Any, name: str) -> None:
         raise ValueError(
             f"Estimator only support input as Gluon DataLoader, but {name} is a "
             f"{type(data).__name__}. Wrap a DataIter, a list of batches or a generator function "
-            "in estimator.Batches(...), or put arrays in a gluon.data.DataLoader."
+            "in estimator.Batches(...). For a Dataset or a tuple of arrays, pass batch_size= too, "
+            "or put them in a gluon.data.DataLoader."
         )

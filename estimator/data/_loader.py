@@ -64,6 +64,21 @@ def _as_lists(batch_sampler: Any) -> Iterator[Any]:
         yield list(samples) if isinstance(samples, Iterator) else samples
 
 
+def _watching_order(
+    index_batches: Iterator[Any], length: int | None, otherwise: Callable[[], None]
+) -> Iterator[Any]:
+    done = 0
+    for samples in index_batches:
+        if list(samples) != list(range(done, done + len(samples))):
+            otherwise()
+            yield from chain([samples], index_batches)
+            return
+        done += len(samples)
+        yield samples
+    if length not in (None, done) and done:
+        otherwise()
+
+
 class LoaderSource(Source):
     def __init__(self, loader: Data, fast: bool) -> None:
         super().__init__(loader, _journal_of(loader))
@@ -119,6 +134,14 @@ class LoaderSource(Source):
         if self.fast and can_gather(self.data):
             return gathered(self.data, self._index_batches())
         return iter(self.data)
+
+    def batches_in_order(self, otherwise: Callable[[], None]) -> Iterator[Batch]:
+        if self._follows_its_sampler and self._draws_samples and not self.journal.is_kept:
+            length = Source(getattr(self.data, "_dataset", ())).length()
+            return self._loaded(_watching_order(iter(self._draws()), length, otherwise))
+        if isinstance(_sampler(self.data), _DATA.RandomSampler):
+            otherwise()
+        return self.batches()
 
     def batches_despite_signals(
         self, until_signal: Callable[[Iterator[Batch]], Iterator[Batch]]

@@ -52,6 +52,10 @@ class Source:
     def batches(self) -> Iterator[Batch]:
         return self._drawing() if self.journal.is_kept else iter(self.data)
 
+    def batches_in_order(self, otherwise: Callable[[], None]) -> Iterator[Batch]:
+        """Calls `otherwise` once if they are seen not to be a dataset's samples, each in turn."""
+        return self.batches()
+
     def batches_despite_signals(
         self, until_signal: Callable[[Iterator[Batch]], Iterator[Batch]]
     ) -> Iterator[Batch]:

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .._checks import warn
-from .._run import Hooks, run_of
-from .._run.interrupts import Interrupts
+from .._checks import check_flags, warn
+from .._run import Hooks, Run, run_of
+from .._run.interrupts import Interrupts, pause_for
 from ..events import BatchEnd, EpochEnd, TrainBegin
 
 if TYPE_CHECKING:
@@ -21,10 +21,17 @@ class SignalHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
     """On SIGTERM or Ctrl-C, finish the batch, let any `CheckpointHandler` save, and stop.
 
     `signals` are numbers or names. The old handlers are back as soon as one arrives, so a second
-    acts at once.
+    acts at once. With `exit`, `fit` then raises `SystemExit` with the status that a shell gives
+    for that signal, so the rest of the script does not run.
     """
 
-    def __init__(self, signals: Iterable[int | str] = ("SIGTERM", "SIGINT")) -> None:
+    exit = False  # on the class, because subclasses need not call __init__
+
+    def __init__(
+        self, signals: Iterable[int | str] = ("SIGTERM", "SIGINT"), *, exit: bool = False
+    ) -> None:
+        check_flags(exit=exit)
+        self.exit = exit
         given = (
             signals if isinstance(signals, Iterable) and not isinstance(signals, str) else [signals]
         )
@@ -43,12 +50,18 @@ class SignalHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
         for name in self.signals:
             number = signal.Signals[name]
             self._previous.setdefault(number, signal.signal(number, receive))
+        self._enrol(estimator, run, SignalHandler)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         if pause := run_of(estimator).interrupts.pause:
             estimator.stop(pause.reason, resumable=True)
 
     epoch_end = batch_end
+
+    def _run_finishing(self, estimator: Estimator, run: Run) -> None:
+        for name in self.signals if self.exit else ():
+            if run.interrupts.signal == name or run.stop == pause_for(name):  # another worker's
+                run.interrupts.exit_status = 128 + signal.Signals[name]
 
     def _receive(self, interrupts: Interrupts, number: int, frame: Any) -> None:
         self._put_back()

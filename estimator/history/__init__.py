@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from .._extras import require
 from .._io import atomic, codec
 from . import _csv, _plot, _table
 
@@ -35,11 +36,13 @@ class History(Mapping[str, Series]):
     """Maps a name, such as "validation accuracy", to a list with a value for each measurement.
 
     Each list also has `epochs`, numbered from 0 as in the log, and `batches`, the number of
-    batches trained by then. `stop_reason` says why the run ended.
+    batches trained by then. `stop_reason` says why the run ended, and `paused` whether it has more
+    to train when it is resumed.
     """
 
     _aliases: Mapping[str, list[str]] = {}
     _loaded: Collection[str] = ()
+    paused = False
 
     def __init__(self) -> None:
         self._series: dict[str, Series] = {}
@@ -75,6 +78,14 @@ class History(Mapping[str, Series]):
                 figure.savefig(staged, format=Path(path).suffix[1:].lower() or "png", dpi=110)
         return figure
 
+    def to_frame(self) -> Any:
+        """A pandas table with a column for each name, indexed by epoch and batch."""
+        pandas = require("pandas", "History.to_frame")
+        moments = _table.by_moment(self._as_dict())
+        when = [[moment[i] for moment in moments] for i in range(2)]
+        index = pandas.MultiIndex.from_arrays(when, names=["epoch", "batch"])
+        return pandas.DataFrame([values for _, _, values in moments], index, list(self))
+
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write a table: epoch, batch, and a column for each name. It has no `stop_reason`."""
         with atomic.replacing(path) as staged:
@@ -82,6 +93,7 @@ class History(Mapping[str, Series]):
 
     def to_json(self, path: str | os.PathLike[str]) -> None:
         content = {"format": _FORMAT, "stop_reason": self.stop_reason, "series": self._as_dict()}
+        content["paused"] = self.paused
         with atomic.replacing(path) as staged:
             staged.write_text(json.dumps(codec.Encoder(packs_lists=False).encode(content)) + "\n")
 
@@ -100,6 +112,7 @@ class History(Mapping[str, Series]):
                 raise ValueError("its format is newer. Upgrade gluon-estimator")
             history._load(content["series"])
             history.stop_reason = content["stop_reason"]
+            history.paused = content.get("paused") is True
             if any(not len(x) == len(x.epochs) == len(x.batches) for x in history.values()):
                 raise ValueError("a series has not one epoch and one batch for each value")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

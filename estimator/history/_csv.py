@@ -7,11 +7,12 @@ import io
 import json
 import numbers
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from ._table import by_moment
 
 Columns = dict[str, dict[str, list[Any]]]
 
@@ -35,19 +36,14 @@ def _cell(value: Any) -> str:
 
 
 def write(columns: Mapping[str, Mapping[str, list[Any]]], path: Path) -> None:
-    rows: dict[tuple[int, int, int], dict[str, str]] = {}
-    for name, column in columns.items():
-        repeats: Counter[tuple[int, int]] = Counter()
-        for value, epoch, batch in zip(column["values"], column["epochs"], column["batches"]):
-            repeats[batch, epoch] += 1
-            rows.setdefault((batch, epoch, repeats[batch, epoch]), {})[name] = _cell(value)
     # Without the mark, Excel takes UTF-8 for the local code page.
     encoding = "utf-8" if "".join(columns).isascii() else "utf-8-sig"
     with open(path, "w", newline="", encoding=encoding) as file:
         writer = csv.writer(file)
         writer.writerow(["epoch", "batch", *map(_as_text, columns)])
-        for (batch, epoch, _), cells in sorted(rows.items()):
-            writer.writerow([epoch, batch, *(cells.get(name, "") for name in columns)])
+        for epoch, batch, values in by_moment(columns):
+            cells = (_cell(values[name]) if name in values else "" for name in columns)
+            writer.writerow([epoch, batch, *cells])
 
 
 class _Ambiguous(ValueError):

@@ -1,7 +1,9 @@
-"""A large array in the history, such as a confusion matrix."""
+"""The history as tables: its rows, and a large array in it, such as a confusion matrix."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,19 @@ import numpy as np
 from .._mxnet.arrays import plain
 
 _LARGE = 256
+
+
+def by_moment(
+    columns: Mapping[str, Mapping[str, list[Any]]],
+) -> list[tuple[int, int, dict[str, Any]]]:
+    """Each epoch and batch in order, with its values. A name measured again there begins a row."""
+    rows: dict[tuple[int, int, int], dict[str, Any]] = {}
+    for name, column in columns.items():
+        repeats: Counter[tuple[int, int]] = Counter()
+        for value, epoch, batch in zip(column["values"], column["epochs"], column["batches"]):
+            repeats[batch, epoch] += 1
+            rows.setdefault((batch, epoch, repeats[batch, epoch]), {})[name] = value
+    return [(epoch, batch, values) for (batch, epoch, _), values in sorted(rows.items())]
 
 
 class Table(list):

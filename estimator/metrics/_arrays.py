@@ -32,8 +32,12 @@ def as_array(value: Any, role: str) -> Any:
     if array.dtype.kind not in "biuf":
         raise ValueError(
             f"A metric's {role} must be an array of numbers, or a list of one such array for "
-            f"each device, but one was a {type(value).__name__}."
-            + (" Point it at one with output_names=[0] or label_names=[0]." if nested else "")
+            "each device, but one was "
+            + (
+                "several arrays. Point it at one with output_names=[0] or label_names=[0]."
+                if nested
+                else f"a {type(value).__name__}."
+            )
         )
     if array.size == 0:
         return array

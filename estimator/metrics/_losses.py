@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -100,6 +100,42 @@ class SharedSum(Loss):
         self._first._add(totals, count)
         if self._is_shared:
             self._second._add(totals, count)
+
+
+class LossParts(mx_metric.EvalMetric):
+    """A `Loss` for each part that a loss has returned, whose name follows this metric's."""
+
+    higher_is_better = False
+
+    def reset(self) -> None:
+        self.members: dict[str, Loss] = {}
+        super().reset()
+
+    def update(self, _: Any, parts: Mapping[str, Any]) -> None:
+        for name, shards in parts.items():
+            self._member(name).update(None, shards)
+        self.num_inst = 1
+
+    def get(self) -> tuple[list[str], list[Any]]:
+        return [x.name for x in self.members.values()], [x.get()[1] for x in self.members.values()]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: member.state_dict() for name, member in self.members.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.reset()
+        for name, counts in state.items():
+            self._member(name).load_state_dict(counts)
+        self.num_inst = int(bool(state))
+
+    def merge(self, other: LossParts) -> None:
+        for name, member in other.members.items():
+            self._member(name).merge(member)
+
+    def _member(self, name: str) -> Loss:
+        if name not in self.members:
+            self.members[name] = Loss(self.name + name)
+        return self.members[name]
 
 
 class _LogLoss(Compiled):

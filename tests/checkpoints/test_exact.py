@@ -232,6 +232,19 @@ def test_a_signal_finishes_the_batch_saves_and_stops(tmp_path, number, done):
     assert actual[1] == expected[1]
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("done", [2, 10], ids=["midway", "in the last batch"])
+def test_exit_ends_the_script_once_the_run_is_saved(tmp_path, number, done):
+    limit, watch = {"epochs": 3}, ours.handlers.SignalHandler
+    expected, _ = job(tmp_path / "unbroken", {}, limit, watch(exit=True))
+    with pytest.raises(SystemExit) as caught:
+        job(tmp_path, {}, limit, watch(exit=True), SignalAt(done, number))
+    assert caught.value.code == 128 + number
+    actual, _ = job(tmp_path, {}, limit, watch(exit=True), CrashAt(10 - done))
+    assert not actual.history.paused
+    assert_same_weights(expected, actual)
+
+
 def test_the_old_signal_handlers_are_back_after_an_exception():
     before = signal.getsignal(signal.SIGTERM)
     with pytest.raises(Crash):

@@ -23,6 +23,7 @@ MATCHED = [
     "plain",
     "steered",
     "clipped",
+    "loss_parts",
     "stream",
     "wrong_lengths",
     "dropped_samples",
@@ -78,7 +79,8 @@ def single(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[2, 3])
 def team(request, tmp_path_factory):
-    scenarios = [*MATCHED, "time_limit", "extended", "exchanges", *FAILURES, "after_failures"]
+    scenarios = [*MATCHED, "time_limit", "extended", "exchanges", "exits"]
+    scenarios += [*FAILURES, "after_failures"]
     return results(tmp_path_factory.mktemp("team"), ENGINE, request.param, *scenarios)
 
 
@@ -109,6 +111,10 @@ def test_evaluate_on_sharded_data_gives_every_worker_the_whole_result(team, sing
 
 def test_an_epoch_that_a_longer_limit_reopens_counts_each_sample_once(team):
     assert {worker["extended"] for worker in team} == {48}
+
+
+def test_a_signal_to_one_worker_has_all_exit_with_its_status(team):
+    assert {worker["exits"] for worker in team} == {128 + signal.SIGTERM}
 
 
 def test_workers_exchange_once_in_16_batches(team):

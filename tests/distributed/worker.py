@@ -111,6 +111,24 @@ def clipped(job):
     return job.fit(handlers.GradientUpdateHandler(accumulate=3, clip_global_norm=0.1), validation=1)
 
 
+def loss_parts(job):
+    loss, est = job.est.loss, job.est
+    with mock.patch.multiple(est, loss=lambda *x: {"a": loss(*x), "b": x[0].square().mean(axis=1)}):
+        est.val_loss = est.loss
+        result = job.fit(validation=1)  # of which all but the first worker get nothing
+    est.val_loss = loss
+    assert "validation loss.b" in result["history"]
+    return result
+
+
+def exits(job):
+    kill = after_batch(job, 2, lambda est: os.kill(os.getpid(), signal.SIGTERM))
+    try:
+        job.fit(kill, handlers.SignalHandler(exit=True))
+    except SystemExit as ending:
+        return ending.code
+
+
 def stream(job):
     loader = job.loader(37)
     return job.fit(train=estimator.Batches(lambda: iter(loader)))

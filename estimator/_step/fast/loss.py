@@ -39,16 +39,21 @@ def _graph(
     return mx.nd.CachedOp(graph, flags), [int(name) for name in graph.list_inputs()]
 
 
+def remedy_for_python(block: Any) -> str:
+    is_hybrid = isinstance(block, mx.gluon.HybridBlock)
+    return "Call its hybridize()." if is_hybrid else "Make it a HybridBlock, and hybridize that."
+
+
 def check_loss(loss: Any) -> tuple[Any, ...]:
     """Returns the settings that its graph depends on."""
-    kind, state = type(loss), vars(loss)
+    kind = type(loss)
     if kind not in KNOWN_LOSSES or not _IS_PLAIN[kind](loss):
-        raise NoShortcut(f"{name_of(loss)} runs its own Python.", "Call its hybridize().")
+        raise NoShortcut(f"{name_of(loss)} runs its own Python.", remedy_for_python(loss))
     if loss._forward_hooks or loss._forward_pre_hooks:
         raise NoShortcut("The loss has a hook.", "Detach it when you are done with it.")
     if mx.is_np_shape() or amp_is_on():
         raise NoShortcut("AMP or numpy mode is on.")
-    settings = (loss._weight, loss._batch_axis, *(state[name] for name in KNOWN_LOSSES[kind]))
+    settings = (loss._weight, loss._batch_axis, *(vars(loss)[name] for name in KNOWN_LOSSES[kind]))
     if not all(type(setting) in _PLAIN_VALUES for setting in settings):
         raise NoShortcut("A setting of the loss is not a Python number.", "Give it a float.")
     return settings

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..._mxnet import Block, Parameter, mx
 from ..._mxnet.unmodified import NoShortcut, name_of, untouched
 from ._driver import Watch
-from .loss import KNOWN_LOSSES
+from .loss import KNOWN_LOSSES, remedy_for_python
 
 _nn = mx.gluon.nn
 _CALLS = ("__call__", "forward")
@@ -94,14 +94,14 @@ class _Tracer:
             if type(each) not in _IS_KNOWN or not _IS_KNOWN[type(each)](each):
                 raise NoShortcut(
                     f"{name_of(each)} runs its own Python for each batch.",
-                    "Call its hybridize()." if _is_hybrid(each) else "Make it a HybridBlock.",
+                    remedy_for_python(each),
                 )
         variables = self._variables(list(block._reg_params.values()))
         return block.hybrid_forward(mx.sym, *inputs, **dict(zip(block._reg_params, variables)))
 
     def _check_hooks(self, block: Block) -> None:
         if not isinstance(block, mx.gluon.Block):
-            raise NoShortcut(f"{name_of(block)} is not a Block.")
+            raise NoShortcut(f"{name_of(block)} is not a Block.", remedy_for_python(block))
         self._watch.add(block, *_CONTAINERS)
         if block._forward_hooks or block._forward_pre_hooks or getattr(block, "_callback", None):
             raise NoShortcut(f"{block.name} has a hook.", "Detach it when you are done with it.")

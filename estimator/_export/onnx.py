@@ -1,0 +1,172 @@
+"""Writes a net as an ONNX model by MXNet's exporter, and checks that model against the net."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from .._checks import warn
+from .._extras import require
+from .._io import atomic
+from .._mxnet import Block, Context, NDArray, mx
+from .._mxnet.arrays import from_numpy
+from .symbol import graph_and_weights, input_names
+
+_OPSET, _IR_VERSION = 13, 7  # the newest that MXNet's exporter knows, and the format of its time
+_FIND_LAYER = "Export the net's parts to find the layer, or use export."
+_TOLERANCES = {2: 2e-2, 4: 1e-3, 8: 1e-6}  # of an output's largest value, by a value's bytes
+
+
+def export_onnx(net: Block, path: str, example: Any, batch_axis: int, context: Context) -> str:
+    onnx, runtime = require("onnx", "export_onnx"), require("onnxruntime", "export_onnx")
+    if importlib.util.find_spec("mxnet.onnx") is None:
+        raise NotImplementedError("export_onnx needs the exporter of MXNet 1.9. Install 1.9.1.")
+    arrays = _as_inputs(example, batch_axis)
+    graph, values = graph_and_weights(net, arrays, context)
+    weights = {name: _on_host(value) for name, value in values.items()}
+    inputs = dict(zip(input_names(len(arrays)), (array.asnumpy() for array in arrays)))
+    needed = [name for name in graph.list_inputs() if name not in weights]
+    if not set(needed) <= set(inputs):
+        raise ValueError(
+            f"The net has the inputs {sorted(needed)}, but example has {len(inputs)}. "
+            "Pass a list with one batch of each input."
+        )
+    inputs = {name: inputs[name] for name in sorted(needed, key=list(inputs).index)}
+    with _type_tables(onnx):
+        model = _converted(onnx, graph, weights, inputs, batch_axis)
+    content = model.SerializeToString()
+    _check(runtime, content, graph, weights, inputs, batch_axis)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with atomic.replacing(path) as staged:
+        staged.write_bytes(content)
+    return path
+
+
+def _as_inputs(example: Any, batch_axis: int) -> list[Any]:
+    given = example if isinstance(example, (list, tuple)) else [example]
+    if not (given and all(0 <= batch_axis < len(getattr(x, "shape", ())) for x in given)):
+        raise ValueError(
+            f"example must be one batch of the net's input, with its samples along batch_axis "
+            f"{batch_axis}, or a list with one for each input."
+        )
+    return [x if isinstance(x, NDArray) else mx.nd.array(x) for x in given]
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, NDArray):
+        return value.as_nd_ndarray().tostype("default").as_in_context(mx.cpu())
+    return from_numpy(np.ascontiguousarray(value), mx.cpu())
+
+
+@contextmanager
+def _type_tables(onnx: Any) -> Iterator[None]:
+    """MXNet's exporter reads `onnx.mapping`, which ONNX deprecated in 1.13 and later removed."""
+    kinds = map(np.dtype, "bool int8 uint8 int32 int64 float16 float32 float64".split())  # noqa: SIM905
+    tables: Any = ModuleType("onnx.mapping")
+    tables.NP_TYPE_TO_TENSOR_TYPE = {x: onnx.helper.np_dtype_to_tensor_dtype(x) for x in kinds}
+    tables.TENSOR_TYPE_TO_NP_TYPE = {flag: x for x, flag in tables.NP_TYPE_TO_TENSOR_TYPE.items()}
+    with patch.dict(vars(onnx), mapping=tables):
+        yield
+
+
+def _converted(
+    onnx: Any, graph: Any, weights: dict[str, Any], inputs: dict[str, np.ndarray], batch_axis: int
+) -> Any:
+    exporter = importlib.import_module("mxnet.onnx.mx2onnx._export_onnx").MXNetGraph
+    known = {
+        "null",
+        *(x for n, of_set in exporter.registry_.items() if n <= _OPSET for x in of_set),
+    }
+    if unknown := {node["op"] for node in json.loads(graph.tojson())["nodes"]} - known:
+        raise ValueError(
+            f"MXNet's exporter has no ONNX form of the operator {', '.join(sorted(unknown))}. "
+            "Build that part of the net from other operators, or use export."
+        )
+    in_order = [inputs[name] for name in graph.list_inputs() if name in inputs]
+    shapes = [array.shape for array in in_order]
+    types = [onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for array in in_order]
+    try:
+        outputs = exporter.get_outputs(graph, weights, shapes, None, types)[1]
+        converted = exporter().create_onnx_graph_proto(
+            graph,
+            weights,
+            shapes,
+            types,
+            opset_version=_OPSET,
+            dynamic_input_shapes=[
+                [*x.shape[:batch_axis], "batch", *x.shape[batch_axis + 1 :]] for x in in_order
+            ],
+        )
+    except Exception as error:
+        raise ValueError(f"MXNet's exporter failed{_at_operator(error)}: {error}") from error
+    # It lists both in the order of their operators, and the weights among the inputs.
+    for listed, names in ((converted.input, inputs), (converted.output, outputs)):
+        by_name = {each.name: each for each in listed}
+        del listed[:]
+        listed.extend(by_name[name] for name in names if name in by_name)
+    opsets = [onnx.helper.make_opsetid("", _OPSET)]
+    return onnx.helper.make_model(converted, opset_imports=opsets, ir_version=_IR_VERSION)
+
+
+def _at_operator(error: Exception) -> str:
+    nodes = (frame.f_locals.get("node") for frame, _ in traceback.walk_tb(error.__traceback__))
+    node = next((each for each in nodes if isinstance(each, dict)), None)
+    return f" at {node['name']}, whose operator is {node['op']}" if node else ""
+
+
+def _check(
+    runtime: Any,
+    content: bytes,
+    graph: Any,
+    weights: dict[str, Any],
+    inputs: dict[str, np.ndarray],
+    batch_axis: int,
+) -> None:
+    """The exporter translates some settings wrongly without a word, so run both."""
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4  # what fails is raised
+    count = next(iter(inputs.values())).shape[batch_axis]
+    for samples in (np.arange(count), np.arange(-1, count)):
+        fed = {name: array.take(samples, batch_axis) for name, array in inputs.items()}
+        try:
+            session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
+            actual = session.run(None, fed)
+        except Exception as error:
+            remedy = _FIND_LAYER if len(samples) == count else "Let no shape fix the batch's size."
+            raise ValueError(
+                f"ONNX Runtime cannot run the exported model on a batch of {len(samples)}, so "
+                f"nothing was written. {remedy} It says: {error}"
+            ) from error
+        try:
+            expected = _outputs(graph, weights, fed)
+        except mx.MXNetError as error:
+            warn(f"The ONNX model was not compared with the net, which a CPU cannot run: {error}")
+            return
+        if len(actual) != len(expected) or not all(map(_agree, actual, expected)):
+            raise ValueError(
+                f"MXNet's exporter has translated the net wrongly: on a batch of {len(samples)}, "
+                f"ONNX Runtime's outputs differ from MXNet's. Nothing was written. {_FIND_LAYER}"
+            )
+
+
+def _outputs(graph: Any, weights: dict[str, Any], fed: dict[str, np.ndarray]) -> list[np.ndarray]:
+    arrays = {**weights, **{name: _on_host(array) for name, array in fed.items()}}
+    with mx.autograd.pause(), mx.cpu():
+        outputs = mx.nd.CachedOp(graph)(*(arrays[name] for name in graph.list_inputs()))
+    return [each.asnumpy() for each in (outputs if isinstance(outputs, list) else [outputs])]
+
+
+def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
+    finite = np.abs(expected[np.isfinite(expected)].astype(np.float64))
+    margin = _TOLERANCES.get(expected.itemsize, 0) * finite.max(initial=1e-3)
+    is_alike = actual.size == expected.size and (actual.shape or (1,)) == expected.shape
+    return is_alike and np.allclose(actual, expected, rtol=0, atol=margin, equal_nan=True)

@@ -1,0 +1,142 @@
+"""An exported model gives the net's outputs in ONNX Runtime, for any batch size."""
+
+import mxnet as mx
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from mxnet import gluon
+from mxnet.gluon import nn
+
+from support import build, gpus, loader, mlp
+
+RNG = np.random.RandomState(0)
+
+
+def chain(*layers):
+    net = nn.HybridSequential()
+    net.add(*layers)
+    return net
+
+
+def convolutions():
+    layers = nn.Conv2D(4, 3), nn.BatchNorm(), nn.Activation("relu"), nn.MaxPool2D()
+    return chain(*layers, nn.Dropout(0.5), nn.Dense(3))
+
+
+def recurrent(kind=gluon.rnn.LSTM, **options):
+    return chain(nn.Embedding(9, 5), kind(5, layout="NTC", **options), nn.Dense(3))
+
+
+def floats(*shape):
+    return RNG.randn(*shape).astype("float32")
+
+
+WORDS = RNG.randint(9, size=(16, 7)).astype("float32")
+NETS = {
+    "MLP": (mlp, floats(16, 6)),
+    "convolutions": (convolutions, floats(16, 2, 8, 8)),
+    "LSTM": (recurrent, WORDS),
+    "two-way LSTM": (lambda: recurrent(bidirectional=True), WORDS),
+    "two layers of LSTM": (lambda: recurrent(num_layers=2), WORDS),
+    "GRU": (lambda: recurrent(gluon.rnn.GRU), WORDS),
+}
+
+
+def run(path, *inputs):
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return session.run(None, {each.name: x for each, x in zip(session.get_inputs(), inputs)})
+
+
+def around(function):
+    return build(net=chain(nn.Dense(4), nn.HybridLambda(function)))
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.parametrize("name", NETS)
+def test_a_trained_net_runs_on_batches_of_any_size(name, hybrid, tmp_path):
+    make, x = NETS[name]
+    net = make()
+    net.hybridize(hybrid)
+    est = build(net=net)
+    est.fit(loader(x, RNG.randint(3, size=16).astype("float32")), epochs=2)
+    path = est.export_onnx(tmp_path / "new" / "model.onnx", example=x[:2])
+    assert path == str(tmp_path / "new" / "model.onnx")
+    onnx.checker.check_model(path)
+    for size in (1, 5, 16):
+        expected = net(mx.nd.array(x[:size])).asnumpy()
+        np.testing.assert_allclose(*run(path, x[:size]), expected, atol=1e-5)
+
+
+def test_inputs_and_outputs_keep_the_nets_order(tmp_path):
+    class Crossed(gluon.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.dense = nn.Dense(3)
+
+        def hybrid_forward(self, F, first, second):
+            inner = self.dense(second)
+            return F.tanh(inner) + first, inner
+
+    est, inputs = build(net=Crossed(), contexts=2), [floats(5, 3), floats(5, 6)]
+    path = est.export_onnx(tmp_path / "model.onnx", example=[x[:2] for x in inputs])
+    for actual, expected in zip(run(path, *inputs), est.net(*map(mx.nd.array, inputs))):
+        np.testing.assert_allclose(actual, expected.asnumpy(), atol=1e-5)
+
+
+def test_time_major_input(tmp_path):
+    est, x = build(net=chain(gluon.rnn.LSTM(5), nn.Dense(3, flatten=False))), floats(7, 6, 4)
+    path = est.export_onnx(tmp_path / "model.onnx", example=x[:, :2], batch_axis=1)
+    np.testing.assert_allclose(*run(path, x), est.net(mx.nd.array(x)).asnumpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda F, x: F.gammaln(x), "operator gammaln"),
+        (lambda F, x: F.topk(x, ret_typ="mask"), "whose operator is topk"),
+        (lambda F, x: x.reshape((2, 2, 2)), "batch of 3"),
+    ],
+)
+def test_what_cannot_be_exported_is_named_and_leaves_the_old_file(function, words, tmp_path):
+    (tmp_path / "model.onnx").write_text("old")
+    with pytest.raises(ValueError, match=words):
+        around(function).export_onnx(tmp_path / "model.onnx", example=floats(2, 6))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_two_recurrent_layers_of_another_width_than_their_input_are_refused(tmp_path):
+    est = build(net=chain(gluon.rnn.LSTM(5, 2, layout="NTC"), nn.Dense(3)))
+    with pytest.raises(ValueError, match="othing was written"):
+        est.export_onnx(tmp_path / "model.onnx", example=floats(2, 7, 4))
+
+
+def test_a_wrong_translation_is_refused(tmp_path, monkeypatch):
+    converters = mx.onnx.mx2onnx._export_onnx.MXNetGraph.registry_[12]
+    monkeypatch.setitem(converters, "tanh", converters["sigmoid"])
+    with pytest.raises(ValueError, match="translated the net wrongly"):
+        around(lambda F, x: F.tanh(x)).export_onnx(tmp_path / "model.onnx", example=floats(2, 6))
+
+
+@pytest.mark.parametrize("example", [None, [], "text", [floats(2, 6)] * 2])
+def test_a_wrong_example_is_refused(example, tmp_path):
+    est = build(net=mlp(hybrid=True))
+    est.fit(loader(), batches=1)
+    with pytest.raises(ValueError, match="example"):
+        est.export_onnx(tmp_path / "model.onnx", example=example)
+
+
+def test_export_keeps_its_files_and_points_to_the_other_method(tmp_path):
+    with pytest.warns(UserWarning, match="export_onnx"):
+        names = build().export(tmp_path / "x.onnx", example=floats(2, 6))
+    assert names == (f"{tmp_path}/x.onnx-symbol.json", f"{tmp_path}/x.onnx-0000.params")
+
+
+@pytest.mark.mock
+def test_weights_on_gpus_are_exported(tmp_path):
+    est, weight = build(net=nn.Dense(3, use_bias=False, in_units=6), contexts=gpus(2)), floats(3, 6)
+    for array in est.net.weight.list_data():
+        mx.nd.array(weight).copyto(array)
+    x = floats(4, 6)
+    path = est.export_onnx(tmp_path / "model.onnx", example=x[:1])
+    np.testing.assert_allclose(*run(path, x), x @ weight.T, atol=1e-5)
