@@ -6,6 +6,11 @@ BIN := $(VENV)/bin
 COMPILED := estimator estimator/data estimator/_step/fast
 SOURCES := setup.py pyproject.toml $(wildcard $(COMPILED:=/*.pyx) estimator/_native/*.pxi estimator/_native/*.h)
 TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis
+# From Python 3.13 on the extras leave MXNet out, since it asks for a numpy that has no wheel there.
+ADD_MXNET := $(BIN)/python -m pip install -q --no-deps $(patsubst %-cpu,%,mxnet-$(MXNET))==1.9.1
+NEW_VENV := $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 9) and \
+  "This needs Python 3.9 or later, and $(PYTHON) is %d.%d. Name another, as in: make PYTHON=python3.12" \
+  % sys.version_info[:2])' && $(PYTHON) -m venv
 ON_MOCK_GPUS := MOCK_CUDA_DEVICES=4 MXNET_GPU_MEM_POOL_TYPE=Unpooled $(CURDIR)/tests/cuda/run
 
 .PHONY: demo test test-cuda mock-cuda lint bench sanitize kills random-runs test-horovod matrix install-check dist wheels clean
@@ -23,9 +28,10 @@ test-cuda:
 mock-cuda: .venv-cuda/.built .venv-cuda/mock/libmock_cuda.so
 
 .venv-cuda/.mxnet:
-	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/python -m pip install -q mxnet-cu117==1.9.1 nvidia-cuda-nvrtc-cu11==11.7.99 \
-	  "numpy<2" "numpy<1.24; python_version < '3.12'"
+	@$(NEW_VENV) .venv-cuda
+	.venv-cuda/bin/python -m pip install -q nvidia-cuda-nvrtc-cu11==11.7.99 \
+	  "mxnet-cu117==1.9.1; python_version < '3.13'" "numpy<1.24; python_version < '3.12'"
+	.venv-cuda/bin/python -m pip install -q --no-deps mxnet-cu117==1.9.1
 	touch $@
 
 .venv-cuda/.built: .venv-cuda/.mxnet $(SOURCES)
@@ -77,7 +83,7 @@ test-horovod: .venv-horovod/.built
 	ENGINE=horovod .venv-horovod/bin/python -m pytest -q tests/distributed $(ARGS)
 
 .venv-horovod/.horovod:
-	$(PYTHON) -m venv .venv-horovod
+	@$(NEW_VENV) .venv-horovod
 	.venv-horovod/bin/python -m pip install -q mxnet==1.9.1 numpy==1.23.5 "setuptools<70" wheel packaging
 	HOROVOD_WITH_MXNET=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 HOROVOD_WITHOUT_PYTORCH=1 \
 	  HOROVOD_WITHOUT_TENSORFLOW=1 \
@@ -106,12 +112,14 @@ clean:
 	rm -rf .venv* build dist checkpoints *.egg-info $(COMPILED:=/*.so)
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	@$(NEW_VENV) $(VENV)
 
 $(VENV)/.demo: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[$(MXNET)]" scikit-learn
+	$(ADD_MXNET)
 	touch $@
 
 $(VENV)/.dev: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[$(MXNET),dev]"
+	$(ADD_MXNET)
 	touch $@ $(VENV)/.demo

@@ -1,6 +1,11 @@
 """Builds the compiled modules. Everything else is in pyproject.toml."""
 
+import platform
+import sys
 from glob import glob
+
+if sys.version_info < (3, 9):  # noqa: UP036
+    sys.exit(f"gluon-estimator needs Python 3.9 or later, and this is {platform.python_version()}.")
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup

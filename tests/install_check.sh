@@ -12,5 +12,6 @@ for source in "file://$(ls "$checkout"/dist/*.whl)" "file://$(ls "$checkout"/dis
     rm -rf venv checkpoints
     "$python" -m venv venv
     venv/bin/python -m pip install -q "gluon-estimator[cpu] @ $source" scikit-learn
+    venv/bin/python -m pip install -q --no-deps mxnet==1.9.1  # for Python 3.13 and later
     echo "$source: $(venv/bin/python digits.py | tail -n 1)" | grep -E 'images: 0\.9[5-9]'
 done

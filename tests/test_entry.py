@@ -3,6 +3,7 @@
 import gzip
 import re
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -71,7 +72,8 @@ def test_without_mxnet_the_import_says_what_to_run():
         importlib.util.find_spec = lambda name: None if name == "mxnet" else find(name)
         import estimator
     """
-    assert 'pip install "mxnet==1.9.1"' in python(code=code).stderr
+    option = "--no-deps " if sys.version_info >= (3, 13) else ""
+    assert f'pip install {option}"mxnet==1.9.1"' in python(code=code).stderr
 
 
 def test_the_import_recovers_from_a_failed_import_of_mxnet():

@@ -25,8 +25,23 @@ jobs:
             3.9
             3.10
             3.12
+            3.13
+            3.14
             3.11
       - run: make ${{ matrix.target }}
+
+  numpy-2:
+    runs-on: ubuntu-22.04
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.13", "3.14"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: make demo test
 
   wheels:
     if: startsWith(github.ref, 'refs/tags/')

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from . import cuda_libraries
+from . import cuda_libraries, repairs
 
 _NO_MXNET = """estimator needs MXNet, which is not installed. Run one of:
     pip install "mxnet==1.9.1" "numpy<2"         (CPU)
@@ -18,16 +18,18 @@ _NO_MXNET = """estimator needs MXNet, which is not installed. Run one of:
     pip install "mxnet-cu117==1.9.1" "numpy<2"   (with CUDA 11.7 installed)
 or, in a checkout of gluon-estimator:
     pip install ".[cpu]"                         (or [cu112], [cu117], which bring CUDA)"""
+if sys.version_info >= (3, 13):
+    _NO_MXNET = """estimator needs MXNet, which is not installed. Run one of:
+    pip install --no-deps "mxnet==1.9.1"         (CPU)
+    pip install --no-deps "mxnet-cu112==1.9.1"   (with CUDA 11.2, or the extra [cu112])
+    pip install --no-deps "mxnet-cu117==1.9.1"   (with CUDA 11.7, or the extra [cu117])
+Without --no-deps, pip would compile numpy 1, which has no wheel for this Python."""
 
 
 def _import_mxnet() -> ModuleType:
     if "mxnet" not in sys.modules:
         if importlib.util.find_spec("mxnet") is None:
             raise ModuleNotFoundError(_NO_MXNET, name="mxnet")
-        if int(np.__version__.split(".")[0]) >= 2:
-            raise ImportError(
-                f'MXNet does not run on numpy {np.__version__}. Run: pip install "numpy<2"'
-            )
         # A failed import leaves submodules behind, and a retry would then be incomplete.
         for name in [name for name in sys.modules if name.startswith("mxnet.")]:
             del sys.modules[name]
@@ -37,13 +39,16 @@ def _import_mxnet() -> ModuleType:
     if "bool" not in vars(np) and np.lib.NumpyVersion(np.__version__) >= "1.24.0":
         vars(np)["bool"] = bool  # MXNet uses the alias after its import too, so it stays
     try:
-        return importlib.import_module("mxnet")
+        with repairs.removed_names_lent():
+            mxnet = importlib.import_module("mxnet")
     except OSError as error:
         remedy = cuda_libraries.what_is_missing() or (
             "It needs libgomp and libquadmath (apt-get install libgomp1 libquadmath0), "
             "and a GPU build needs its CUDA libraries too."
         )
         raise ImportError(f"MXNet's library did not load: {error}.\n{remedy}") from error
+    repairs.repair()
+    return mxnet
 
 
 try:
