@@ -1,6 +1,6 @@
 """Small nets, data and handlers that many tests share."""
 
-import logging
+import logging  # noqa: I001
 import os
 import random
 import re
@@ -10,13 +10,13 @@ import textwrap
 import threading
 from pathlib import Path
 
+import estimator as ours  # before mxnet, for the processes that import this first
+
 import mxnet as mx
 import mxnet.gluon.contrib.estimator as stock
 import numpy as np
 from mxnet import gluon
 from mxnet.gluon import nn
-
-import estimator as ours
 
 ROOT = Path(__file__).resolve().parent.parent
 __all__ = ["ours", "stock"]

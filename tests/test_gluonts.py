@@ -48,7 +48,9 @@ def spy(refuses=None):
     "refuses",
     [None, "on_train_batch_end", "on_train_epoch_end", "on_validation_epoch_end", "on_epoch_end"],
 )
-def test_the_hooks_come_in_gluonts_order_with_its_arguments(refuses):
+def test_the_hooks_come_in_gluonts_order_with_its_arguments(refuses, monkeypatch):
+    # On numpy 2 its trainer's loss is a float32, which it cannot write as JSON.
+    monkeypatch.setattr("gluonts.mx.trainer._base.save_epoch_info", lambda *_: None)
     expected, theirs = spy(refuses)
     net, batches = mlp(), [{"x": mx.nd.ones((2, 6))}] * 2
     net.initialize()
