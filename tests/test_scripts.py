@@ -68,8 +68,17 @@ def a_loader_that_only_iterates(package):
     return est
 
 
+class PrintableErrors(Errors):
+    """MXNet's own log cannot print an array of one value on the latest numpy."""
+
+    def get(self):
+        name, value = super().get()
+        return name, np.squeeze(value)
+
+
 def a_metric_with_habits(package):
-    est = build(package, train_metrics=[Errors("err"), Errors("unused")])
+    errors = PrintableErrors if package is stock else Errors
+    est = build(package, train_metrics=[errors("err"), errors("unused")])
     used = est.train_metrics[:1]
     listed = [package.MetricHandler(used), package.LoggingHandler(metrics=used)]
     listed.append(call("train_end", lambda est: vars(used[0]).update(num_inst=1), package))
