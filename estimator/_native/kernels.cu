@@ -37,6 +37,8 @@ struct Kernel {
     template <class P, class V> INLINE void read(P &part, V value, Index position) {}
 
     // finish(Total &, const Part &, Index row) is called in one thread for each row.
+    // This is called in its place if `begin` skipped the row.
+    template <class T> INLINE void pass_over(T &total) {}
 
     // One thread calls one of these at the end: the second if a value was flagged.
     INLINE void commit(const Total &total) { add_ratio(total.at[0], rows()); }
@@ -63,6 +65,13 @@ struct Kernel {
     INLINE bool is_class(double value, Index limit) const {
         return -1 < value && value < limit && (plan.truncate || value == trunc(value));
     }
+
+    INLINE bool is_ignored(double label) const {
+        if (!plan.has_ignore) return false;
+        return label == plan.ignore || (label != label && plan.ignore != plan.ignore);
+    }
+
+    INLINE bool skips(Index row) const { return plan.has_ignore && is_ignored(label(row)); }
 
     // Rejects the arrays. The greatest code wins: as on the host, a bad label before a bad
     // prediction, and then the first row.
@@ -133,12 +142,15 @@ struct TopK : Kernel {
 
         INLINE void merge(const Part &other) { ahead += other.ahead; }
     };
+    typedef Sums<2> Total;  // hits, and rows ignored
+    bool is_padding;
     int target;
     Pred score;
 
     INLINE bool begin(Index row, const Tiling &) { return aim_at(label(row), row); }
 
     INLINE bool aim_at(double named, Index row) {
+        if ((is_padding = is_ignored(named))) return false;
         if (!(-1 < named && named < plan.classes)) return false;  // a miss
         target = named;
         score = pred(cube().start(row) + target * plan.inner);
@@ -154,6 +166,9 @@ struct TopK : Kernel {
     INLINE void finish(Total &hits, const Part &part, Index) {
         hits.at[0] += part.ahead < plan.k;
     }
+
+    INLINE void pass_over(Total &total) { total.at[1] += is_padding; }
+    INLINE void commit(const Total &total) { add_ratio(total.at[0], rows() - total.at[1]); }
 };
 
 // One-hot labels must be read through before their scores. With few rows, this launch does that,
@@ -179,9 +194,12 @@ struct OneHotTopK : TopK {
     }
 };
 
-struct Match : Flat<1> {
+struct Match : Flat<2> {
+    INLINE void commit(const Total &total) { add_ratio(total.at[0], rows() - total.at[1]); }
+
     INLINE void read(Part &hits, Pair pair, Index row) {
         const double label = pair.label, pred = pair.pred;
+        if (is_ignored(label)) return void(hits.at[1] += 1);
         if (plan.limit && !is_class(label, plan.limit)) flag(BAD_LABEL, row);
         if (plan.pred_rule == THRESHOLD) {
             hits.at[0] += is_above(pred) == (label > 0.5);
@@ -211,6 +229,8 @@ struct BinaryCounts : Argmax {
         }
     };
 
+    INLINE bool begin(Index row, const Tiling &) { return !skips(row); }
+
     INLINE void finish(Total &total, const Part &best, Index row) {
         const double named = trunc((double)label(row));
         if (named != named) return flag(BAD_LABEL, row);
@@ -239,6 +259,8 @@ struct Tally : Argmax {
         __syncthreads();
         return true;
     }
+
+    INLINE bool begin(Index row, const Tiling &) { return !skips(row); }
 
     INLINE void count(unsigned cell) {
         const unsigned slot = cell % SLOTS, owner = atomicCAS(&slot_owners[slot], 0u, cell + 1);
@@ -275,6 +297,7 @@ struct CheckClasses : Flat<1> {
     }
 
     INLINE void read(Part &, Pair pair, Index row) {
+        if (is_ignored(pair.label)) return;
         if (!is_class(pair.label, plan.limit)) flag(BAD_LABEL, row);
         if (!is_class(pair.pred, plan.limit)) flag(BAD_PREDICTION, row);
     }
@@ -312,6 +335,7 @@ struct CheckScores : Flat<1, Kernel> {
 
     INLINE void read(Part &, Sample sample, Index row) {
         const double score = sample.score;
+        if (is_ignored(sample.label)) return;
         if (!is_class(sample.label, 2)) flag(BAD_LABEL, row);
         if (plan.logits ? score != score : !(0 <= score && score <= 1)) flag(BAD_PREDICTION, row);
     }
@@ -343,11 +367,6 @@ struct Sum : Flat<1, Kernel> {
 struct LogLoss : Kernel {
     typedef Sums<2> Total;
     double score;  // the one that the label picks
-
-    INLINE bool is_ignored(double label) const {
-        const bool both_nan = label != label && plan.ignore != plan.ignore;
-        return plan.has_ignore && (label == plan.ignore || both_nan);
-    }
 
     INLINE bool begin(Index row, const Tiling &) {
         const double named = label(row);

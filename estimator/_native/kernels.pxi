@@ -2,7 +2,7 @@
 # never call Python. A kernel that meets a bad value records it, and adds nothing of that pair.
 # kernels.cu holds the twin of each for arrays on a GPU, with the same sums.
 
-from libc.math cimport exp, fabs, floor, isnan, log, pow, sqrt, trunc
+from libc.math cimport INFINITY, exp, fabs, floor, isnan, log, pow, sqrt, trunc
 from libc.stdint cimport int32_t
 
 
@@ -182,6 +182,14 @@ cdef inline const double* wide_row(
     return widened(w, view, row_start(w, row), w.plan.inner, w.plan.classes, scratch)
 
 
+cdef inline bint is_ignored(const Plan* plan, double label) noexcept nogil:
+    return plan.has_ignore and (label == plan.ignore or isnan(label) and isnan(plan.ignore))
+
+
+cdef inline bint skips(Work* w, int64_t row) noexcept nogil:
+    return w.plan.has_ignore and is_ignored(w.plan, value_at(w, &w.label, row))
+
+
 cdef inline bint is_above(Work* w, double score) noexcept nogil:
     w.sums.notice |= (not w.plan.logits) & ((score < 0) | (score > 1))
     return score > w.plan.threshold
@@ -206,7 +214,10 @@ cdef int64_t classes_named(Work* w, View* view, int64_t limit, Fault fault) noex
     """One more than the greatest index in `view`, or 0 after recording a bad one."""
     cdef int64_t row
     cdef double value, greatest = 0
+    cdef bint may_skip = w.plan.has_ignore  # a local, so that the test leaves the loop
     for row in range(w.rows):
+        if may_skip and skips(w, row):
+            continue
         value = value_at(w, view, row)
         if not (-1 < value < limit and (w.plan.truncate or value == <int64_t>value)):
             fail(w, fault, value)
@@ -215,10 +226,10 @@ cdef int64_t classes_named(Work* w, View* view, int64_t limit, Fault fault) noex
     return <int64_t>greatest + 1
 
 
-cdef int64_t top_k_hits(Work* w, int64_t begin, int64_t end) noexcept nogil:
+cdef int64_t top_k_hits(Work* w, int64_t begin, int64_t end, int64_t* ignored) noexcept nogil:
     cdef double[BLOCK] block
     cdef const double* labels = block
-    cdef int64_t i, n, hits = 0
+    cdef int64_t i, n, skipped, hits = 0
     cdef int32_t classes = <int32_t>w.plan.classes, k = <int32_t>w.plan.k
     while begin < end:
         n = min(<int64_t>BLOCK, end - begin)
@@ -227,6 +238,13 @@ cdef int64_t top_k_hits(Work* w, int64_t begin, int64_t end) noexcept nogil:
         else:
             for i in range(n):
                 block[i] = class_of(w, &w.label, ARGMAX, begin + i)
+        if w.plan.has_ignore:
+            skipped = 0
+            for i in range(n):
+                skipped += is_ignored(w.plan, labels[i])
+                block[i] = -1 if is_ignored(w.plan, labels[i]) else labels[i]  # never a hit
+            labels = block
+            ignored[0] += skipped
         if w.pred.dtype == T_F32 and w.plan.inner == 1:
             hits += w.loops.hits_f32(
                 <const float*>w.pred.data + begin * classes, classes, labels, n, k
@@ -243,17 +261,21 @@ cdef int64_t top_k_hits(Work* w, int64_t begin, int64_t end) noexcept nogil:
 cdef struct Hits:
     Work* work
     int64_t[COUNTING_THREADS] by_part
+    int64_t[COUNTING_THREADS] ignored
 
 
 cdef void count_part(void* argument, int64_t part, int64_t parts) noexcept nogil:
     cdef Hits* hits = <Hits*>argument
     cdef int64_t rows = hits.work.rows
-    hits.by_part[part] = top_k_hits(hits.work, rows * part // parts, rows * (part + 1) // parts)
+    hits.by_part[part] = top_k_hits(
+        hits.work, rows * part // parts, rows * (part + 1) // parts, &hits.ignored[part]
+    )
 
 
 cdef void top_k(Work* w) noexcept nogil:
     # One core cannot use all of the memory's bandwidth. Counts add up alike on any number.
     cdef Hits counts
+    cdef int64_t rows = w.rows
     cdef int64_t hits = 0, parts = min(COUNTING_THREADS, w.rows * w.plan.classes // VALUES_A_THREAD)
     if w.pred.dtype != T_F32 or w.plan.inner > 1 or w.plan.label_rule != INDEX:
         parts = 1  # these need the one scratch row
@@ -262,23 +284,27 @@ cdef void top_k(Work* w) noexcept nogil:
     run_in_parts(count_part, &counts, parts)
     for i in range(COUNTING_THREADS):
         hits += counts.by_part[i]
-    add_ratio(w, hits, w.rows)
+        rows -= counts.ignored[i]
+    add_ratio(w, hits, rows)
 
 
 cdef void match(Work* w) noexcept nogil:
-    cdef int64_t row, hits = 0
+    cdef int64_t row, hits = 0, ignored = 0
     cdef double pred, label
+    cdef bint may_skip = w.plan.has_ignore
     if w.plan.limit and not classes_named(w, &w.label, w.plan.limit, BAD_LABEL):
         return
     for row in range(w.rows):
         pred = value_at(w, &w.pred, row)
         label = value_at(w, &w.label, row)
-        if w.plan.pred_rule == THRESHOLD:
+        if may_skip and is_ignored(w.plan, label):
+            ignored += 1
+        elif w.plan.pred_rule == THRESHOLD:
             hits += is_above(w, pred) == (label > 0.5)
         else:
             hits += trunc(pred) == trunc(label)
             w.sums.notice |= fabs(pred - trunc(pred)) > 0
-    add_ratio(w, hits, w.rows)
+    add_ratio(w, hits, w.rows - ignored)
 
 
 cdef void total(Work* w) noexcept nogil:
@@ -300,7 +326,7 @@ cdef bint count_zeros_and_ones(Work* w, int64_t* counts) noexcept nogil:
     cdef int64_t row
     if not (w.label.dtype == w.pred.dtype == T_F32 and w.plan.classes == 2 and w.plan.inner == 1):
         return False
-    if w.rows >= 1 << 30:
+    if w.rows >= 1 << 30 or w.plan.has_ignore:
         return False
     for row in range(w.rows):
         said = (not pairs[2 * row + 1] <= pairs[2 * row]) & (pairs[2 * row] == pairs[2 * row])
@@ -318,10 +344,13 @@ cdef bint count_zeros_and_ones(Work* w, int64_t* counts) noexcept nogil:
 cdef void binary_counts(Work* w) noexcept nogil:
     # Any two label values will do, such as -1 and 1; the positive class is 1.
     cdef int64_t row
-    cdef double label, low = class_of(w, &w.label, INDEX, 0), high = low
+    cdef double label, low = INFINITY, high = -INFINITY
+    cdef bint may_skip = w.plan.has_ignore
     cdef int64_t[4] counts = [0, 0, 0, 0]
     cdef int64_t others = 0
     for row in range(0 if count_zeros_and_ones(w, counts) else w.rows):
+        if may_skip and skips(w, row):
+            continue
         label = class_of(w, &w.label, INDEX, row)
         if isnan(label):
             fail(w, BAD_LABEL, label)
@@ -332,7 +361,7 @@ cdef void binary_counts(Work* w) noexcept nogil:
     if high - low > 1:
         for row in range(w.rows):
             label = class_of(w, &w.label, INDEX, row)
-            others += (label != low) & (label != high)
+            others += (label != low) & (label != high) & (not skips(w, row))
     if others:
         fail(w, BAD_LABEL, high if high > 1 else low)
         return
@@ -349,7 +378,7 @@ cdef inline int64_t cell(int64_t label, int64_t pred) noexcept nogil:
 
 cdef void class_counts(Work* w) noexcept nogil:
     cdef int64_t row, label, pred, side = classes_named(w, &w.label, w.plan.limit, BAD_LABEL)
-    cdef bint matrix = w.plan.kernel == CONFUSION
+    cdef bint matrix = w.plan.kernel == CONFUSION, may_skip = w.plan.has_ignore
     if not side:
         return
     if w.plan.pred_rule == INDEX:
@@ -363,6 +392,8 @@ cdef void class_counts(Work* w) noexcept nogil:
     if sums == NULL:
         return
     for row in range(w.rows):
+        if may_skip and skips(w, row):
+            continue
         # Clamped, in case memory shared with numpy or another process changes under us.
         label = within(value_at(w, &w.label, row), side)
         pred = within(class_of(w, &w.pred, w.plan.pred_rule, row), side)
@@ -411,7 +442,7 @@ cdef void log_loss(Work* w) noexcept nogil:
         if row == w.rows:
             break
         label = value_at(w, &w.label, row)
-        if plan.has_ignore and (label == plan.ignore or isnan(label) and isnan(plan.ignore)):
+        if is_ignored(&plan, label):
             ignored += 1
             continue
         if not -1 < label < plan.classes:
@@ -569,25 +600,36 @@ cdef inline double positive_score(Work* w, int64_t row) noexcept nogil:
     return score - value_at(w, &w.pred, start) if w.plan.logits else score
 
 
+cdef inline bint is_score(Work* w, double score) noexcept nogil:
+    return not isnan(score) and (w.plan.logits or 0 <= score <= 1)
+
+
+cdef inline int64_t bin_of(double score, int64_t bins, bint logits) noexcept nogil:
+    if not logits:
+        score = log(score / (1 - score))
+    score = floor((score + LOGIT_RANGE) * (bins / (2 * LOGIT_RANGE)))
+    return within(min(score, bins - 1.0), bins)
+
+
 cdef void histogram(Work* w) noexcept nogil:
-    cdef int64_t row, bins = w.plan.limit
+    cdef int64_t row, place, bins = w.plan.limit
     cdef double score
+    cdef bint may_skip = w.plan.has_ignore
     if not classes_named(w, &w.label, 2, BAD_LABEL):
         return
     for row in range(w.rows):
         score = positive_score(w, row)
-        if isnan(score) or not (w.plan.logits or 0 <= score <= 1):
+        if not (is_score(w, score) or skips(w, row)):
             fail(w, BAD_PREDICTION, score)
             return
     cdef double* sums = room(w, 2 * bins)
     if sums == NULL:
         return
     for row in range(w.rows):
-        score = positive_score(w, row)
-        if not w.plan.logits:
-            score = log(score / (1 - score))
-        score = floor((score + LOGIT_RANGE) * (bins / (2 * LOGIT_RANGE)))
-        sums[2 * within(min(score, bins - 1.0), bins) + (value_at(w, &w.label, row) == 1)] += 1
+        if may_skip and skips(w, row):
+            continue
+        place = bin_of(positive_score(w, row), bins, w.plan.logits)
+        sums[2 * place + (value_at(w, &w.label, row) == 1)] += 1
 
 
 cdef void vectors(Work* w) noexcept nogil:

@@ -241,6 +241,7 @@ template <class K> INLINE void run(K &kernel, Header *header, Scratch *scratch) 
             part = t.across_row(part);
         }
         if (wanted && t.lane == 0) kernel.finish(total, part, row);
+        if (!wanted && row == given && t.lane == 0) kernel.pass_over(total);
     }
     kernel.close();
 

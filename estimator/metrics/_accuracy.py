@@ -6,7 +6,8 @@ from math import prod
 
 from .._metrics import Kernel, Rule
 from .._mxnet import mx_metric
-from ._base import GIVEN_LOGITS, Compiled, Names, Setting
+from ._base import GIVEN_LOGITS, Names, Setting
+from ._labels import ReadsLabels
 from ._plan import Plan, Shape, along_axis, elementwise, mismatch, same_layout, scores, thresholded
 
 _FRACTIONS = (
@@ -25,7 +26,7 @@ def _ranked(label: Shape, pred: Shape, axis: int, k: int, sparse_label: bool) ->
     return plan._replace(k=min(k, plan.classes))
 
 
-class Accuracy(Compiled, mx_metric.Accuracy):
+class Accuracy(ReadsLabels, mx_metric.Accuracy):
     """How often the label has the highest score along `axis`. The lower index wins a tie.
 
     Predictions shaped like the labels are class indices. With `sparse_label=False`, the labels
@@ -45,9 +46,10 @@ class Accuracy(Compiled, mx_metric.Accuracy):
         label_names: Names = None,
         *,
         sparse_label: bool = True,
+        ignore_label: float | None = None,
     ) -> None:
         super().__init__(axis, name, output_names, label_names)
-        self._configure(sparse_label=sparse_label)
+        self._configure(sparse_label=sparse_label, ignore_label=ignore_label)
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         if self.sparse_label and (label == pred or (len(pred) == 1 and same_layout(label, pred))):
@@ -61,7 +63,7 @@ class Accuracy(Compiled, mx_metric.Accuracy):
         return plan
 
 
-class TopKAccuracy(Compiled, mx_metric.TopKAccuracy):
+class TopKAccuracy(ReadsLabels, mx_metric.TopKAccuracy):
     """How often the label is among the `top_k` highest scores. The lower index wins a tie."""
 
     higher_is_better = True
@@ -79,9 +81,10 @@ class TopKAccuracy(Compiled, mx_metric.TopKAccuracy):
         *,
         axis: int = 1,
         sparse_label: bool = True,
+        ignore_label: float | None = None,
     ) -> None:
         super().__init__(top_k, name, output_names, label_names)
-        self._configure(axis=axis, sparse_label=sparse_label)
+        self._configure(axis=axis, sparse_label=sparse_label, ignore_label=ignore_label)
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         if len(pred) == 1:
@@ -89,7 +92,7 @@ class TopKAccuracy(Compiled, mx_metric.TopKAccuracy):
         return _ranked(label, pred, self.axis, self.top_k, self.sparse_label)
 
 
-class BinaryAccuracy(Compiled):
+class BinaryAccuracy(ReadsLabels):
     """How often `score > threshold` agrees with a label of 0 or 1.
 
     With `from_logits`, the sigmoid of each score is held against the threshold.
@@ -110,9 +113,10 @@ class BinaryAccuracy(Compiled):
         threshold: float = 0.5,
         *,
         from_logits: bool = False,
+        ignore_label: float | None = None,
     ) -> None:
         super().__init__(name, output_names, label_names, has_global_stats=True)
-        self._configure(threshold=threshold, from_logits=from_logits)
+        self._configure(threshold=threshold, from_logits=from_logits, ignore_label=ignore_label)
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         if prod(label) != prod(pred):

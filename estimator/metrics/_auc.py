@@ -8,13 +8,14 @@ import numpy as np
 
 from .._metrics import Kernel
 from ._base import Names, Setting
+from ._labels import ReadsLabels
 from ._plan import Plan, Shape, check_single_label, mismatch, one_per_label, scores
 from ._pooled import Pooled
 
 _LARGE_ERROR = 0.01
 
 
-class AUC(Pooled):
+class AUC(ReadsLabels, Pooled):
     """The chance that a positive sample outscores a negative one, from a histogram of scores.
 
     It reads one score a sample, or two along `axis`. The `bins` are even in logit from -16 to 16,
@@ -37,12 +38,14 @@ class AUC(Pooled):
         bins: int = 8192,
         from_logits: bool = False,
         axis: int = 1,
+        ignore_label: float | None = None,
     ) -> None:
         if not (2 <= bins <= 1 << 24 and bins == int(bins)):
             raise ValueError(f"bins is {bins!r}, but must be a whole number from 2 to 2**24.")
         super().__init__(
             name, output_names, label_names, bins=int(bins), from_logits=from_logits, axis=axis
         )
+        self._configure(ignore_label=ignore_label)
 
     @property
     def error_bound(self) -> float:

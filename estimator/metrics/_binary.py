@@ -8,7 +8,8 @@ import numpy as np
 
 from .._metrics import Kernel
 from .._mxnet import Metric, namesake
-from ._base import COUNTS, Compiled, Names, Setting, Total, added
+from ._base import COUNTS, Names, Setting, Total, added
+from ._labels import ReadsLabels
 from ._plan import Plan, Shape, scores
 
 _COUNTS = ("true_negatives", "false_positives", "false_negatives", "true_positives")
@@ -19,7 +20,7 @@ def _state_names(holder: str) -> tuple[str, ...]:
     return (*COUNTS, *counts)
 
 
-class _Binary(Compiled):
+class _Binary(ReadsLabels):
     axis = Setting(1)
     _shares_plans = True
     _holder: ClassVar[str]  # the attribute in which MXNet keeps the counts
@@ -84,9 +85,10 @@ class F1(_Binary, namesake("F1")):  # type: ignore[misc]
         average: str = "macro",
         *,
         axis: int = 1,
+        ignore_label: float | None = None,
     ) -> None:
         super().__init__(name, output_names, label_names, average)
-        self._configure(axis=axis)
+        self._configure(axis=axis, ignore_label=ignore_label)
 
     @property
     def _by_batch(self) -> bool:
@@ -114,9 +116,10 @@ class MCC(_Binary, namesake("MCC")):  # type: ignore[misc]
         average: str = "macro",
         *,
         axis: int = 1,
+        ignore_label: float | None = None,
     ) -> None:
         super().__init__(name, output_names, label_names, average)
-        self._configure(axis=axis)
+        self._configure(axis=axis, ignore_label=ignore_label)
 
     @property
     def _by_batch(self) -> bool:

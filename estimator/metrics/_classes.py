@@ -9,7 +9,8 @@ import numpy as np
 
 from .._metrics import Kernel
 from .._mxnet import Metric, namesake
-from ._base import GIVEN_LOGITS, Compiled, Names, Setting, Total, added, one_of
+from ._base import GIVEN_LOGITS, Names, Setting, Total, added, one_of
+from ._labels import ReadsLabels
 from ._plan import (
     MAX_CLASSES,
     Plan,
@@ -59,7 +60,7 @@ def _checked_classes(classes: Any, kernel: Kernel, least: int = 2) -> Any:
     return classes if classes is None else int(classes)
 
 
-class _PerClass(Pooled):
+class _PerClass(ReadsLabels, Pooled):
     """Reads scores along `axis`, or one value a sample: a class index, or a score to threshold."""
 
     average = Setting("binary")
@@ -123,10 +124,10 @@ class _PerClass(Pooled):
         table = sums.reshape(-1, 3)
         if self.average == "binary":
             table = table[1:2]
-        elif self.average == "micro":
+        else:  # padding is no class, and nor is one that was never seen nor predicted
+            table = table[table.any(axis=1) & (np.arange(len(table)) != self.ignore_label)]
+        if self.average == "micro":
             table = table.sum(axis=0, keepdims=True)
-        else:
-            table = table[table.any(axis=1)]  # a class never seen nor predicted does not count
         hits, predicted, labelled = table.T
         out_of = self._out_of(predicted, labelled)
         values = np.divide(hits, out_of, out=np.zeros(len(table)), where=out_of > 0)
@@ -152,9 +153,10 @@ class Precision(_PerClass):
         axis: int = 1,
         num_classes: int | None = None,
         from_logits: bool = False,
+        ignore_label: float | None = None,
     ) -> None:
         super().__init__(name, output_names, label_names, average, threshold, axis, num_classes)
-        self._configure(from_logits=from_logits)
+        self._configure(from_logits=from_logits, ignore_label=ignore_label)
 
     def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
         return predicted
@@ -176,9 +178,10 @@ class Recall(_PerClass):
         axis: int = 1,
         num_classes: int | None = None,
         from_logits: bool = False,
+        ignore_label: float | None = None,
     ) -> None:
         super().__init__(name, output_names, label_names, average, threshold, axis, num_classes)
-        self._configure(from_logits=from_logits)
+        self._configure(from_logits=from_logits, ignore_label=ignore_label)
 
     def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
         return labelled
@@ -202,18 +205,19 @@ class Fbeta(_PerClass):
         axis: int = 1,
         num_classes: int | None = None,
         from_logits: bool = False,
+        ignore_label: float | None = None,
     ) -> None:
         if not 0 <= beta < float("inf"):
             raise ValueError(f"beta is {beta!r}, but must be finite and at least 0.")
         super().__init__(name, output_names, label_names, average, threshold, axis, num_classes)
-        self._configure(from_logits=from_logits)
+        self._configure(from_logits=from_logits, ignore_label=ignore_label)
         self._configure(beta=beta)
 
     def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
         return (predicted + self.beta**2 * labelled) / (1 + self.beta**2)
 
 
-class ConfusionMatrix(Pooled):
+class ConfusionMatrix(ReadsLabels, Pooled):
     """Counts as an integer array, with a row for each label and a column for each prediction."""
 
     higher_is_better = None
@@ -235,12 +239,13 @@ class ConfusionMatrix(Pooled):
         axis: int = 1,
         num_classes: int | None = None,
         from_logits: bool = False,
+        ignore_label: float | None = None,
     ) -> None:
         classes = _checked_classes(num_classes, Kernel.CONFUSION)
         super().__init__(
             name, output_names, label_names, threshold=threshold, axis=axis, num_classes=classes
         )
-        self._configure(from_logits=from_logits)
+        self._configure(from_logits=from_logits, ignore_label=ignore_label)
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         settings = self.axis, self.num_classes, self.threshold, self.from_logits
@@ -260,7 +265,7 @@ class ConfusionMatrix(Pooled):
         return matrix
 
 
-class PCC(Compiled, namesake("PCC")):  # type: ignore[misc]
+class PCC(ReadsLabels, namesake("PCC")):  # type: ignore[misc]
     """Matthews correlation for any number of classes, pooled over all samples."""
 
     higher_is_better = True
@@ -280,9 +285,10 @@ class PCC(Compiled, namesake("PCC")):  # type: ignore[misc]
         has_global_stats: bool = True,
         *,
         axis: int = 1,
+        ignore_label: float | None = None,
     ) -> None:
         super().__init__(name, output_names, label_names, has_global_stats)
-        self._configure(axis=axis)
+        self._configure(axis=axis, ignore_label=ignore_label)
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         return _class_plan(Kernel.CONFUSION, label, pred, self.axis)._replace(truncate=True)
