@@ -19,6 +19,10 @@ class Kernel(IntEnum):
     HISTOGRAM = 10
     COSINE = 11
     DISTANCE = 12
+    LABEL_COUNTS = 13
+    LABEL_HISTOGRAMS = 14
+    SAMPLE_RATIOS = 15
+    SAMPLE_RANKS = 16
 
 class Rule(IntEnum):
     INDEX = 0

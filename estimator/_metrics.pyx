@@ -14,6 +14,7 @@ import numpy
 include "_native/library.pxi"
 include "_native/threads.pxi"
 include "_native/kernels.pxi"
+include "_native/multilabel.pxi"
 include "_native/engine.pxi"
 
 

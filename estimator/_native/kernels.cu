@@ -13,7 +13,7 @@ typedef decltype(value_at((const PRED *)0)) Pred;
 // The fields of metrics/_plan.py's `Plan` after the first, which documents them.
 struct Plan {
     Index outer, classes, inner, label_rule, pred_rule, limit, k;
-    double threshold, epsilon, power, least, ignore;
+    double threshold, epsilon, power, least, weight, ignore;
     Index has_ignore, logits, truncate, per_update;
 };
 
@@ -27,10 +27,11 @@ struct Kernel {
     INLINE Shape shape() const { return cube(); }
     INLINE bool may_split() const { return true; }
 
-    // All of a block's threads call these three. False skips the launch, or the row.
+    // All of a block's threads call these four. False skips the launch, or the row.
     INLINE bool open() { return true; }
     INLINE bool begin(Index row, const Tiling &tiling) { return true; }
     INLINE void close() {}
+    INLINE void leave() {}  // in place of `close`, where another block finishes the shared rows
 
     // The two are apart so that several loads can be under way before the first is used.
     INLINE Pred load(Index at) const { return pred(at); }
@@ -69,6 +70,10 @@ struct Kernel {
     INLINE bool is_ignored(double label) const {
         if (!plan.has_ignore) return false;
         return label == plan.ignore || (label != label && plan.ignore != plan.ignore);
+    }
+
+    INLINE bool is_score(double score) const {
+        return plan.logits ? score == score : 0 <= score && score <= 1;
     }
 
     INLINE bool skips(Index row) const { return plan.has_ignore && is_ignored(label(row)); }
@@ -285,6 +290,12 @@ struct Tally : Argmax {
     // Clamped, for the engine may have skipped the check after an operator failed.
     INLINE unsigned within(double at) const { return 0 <= at && at < plan.limit ? at : 0; }
 
+    INLINE unsigned bin_of(double score) const {
+        if (!plan.logits) score = log(score / (1 - score));
+        const double bin = floor((score + LOGIT_RANGE) * (plan.limit / (2 * LOGIT_RANGE)));
+        return within(fmin(bin, plan.limit - 1.0));
+    }
+
     INLINE unsigned predicted(const Part &best) {
         if (plan.pred_rule == THRESHOLD) return is_above(best.value);
         return plan.pred_rule == ARGMAX ? best.index : within(best.value);
@@ -334,10 +345,9 @@ struct CheckScores : Flat<1, Kernel> {
     INLINE Sample load(Index row) const { return {label(row), positive_score(*this, row)}; }
 
     INLINE void read(Part &, Sample sample, Index row) {
-        const double score = sample.score;
         if (is_ignored(sample.label)) return;
         if (!is_class(sample.label, 2)) flag(BAD_LABEL, row);
-        if (plan.logits ? score != score : !(0 <= score && score <= 1)) flag(BAD_PREDICTION, row);
+        if (!is_score(sample.score)) flag(BAD_PREDICTION, row);
     }
 
     INLINE double culprit(Fault fault, Index row) const {
@@ -351,10 +361,7 @@ struct Histogram : Tally {
     INLINE Shape shape() const { return {rows(), 0, 1}; }  // `finish` does the reading
 
     INLINE void finish(Total &, const Part &, Index row) {
-        double score = positive_score(*this, row);
-        if (!plan.logits) score = log(score / (1 - score));
-        const double bin = floor((score + LOGIT_RANGE) * (plan.limit / (2 * LOGIT_RANGE)));
-        count(2 * within(fmin(bin, plan.limit - 1.0)) + (label(row) == 1));
+        count(2 * bin_of(positive_score(*this, row)) + (label(row) == 1));
     }
 };
 
@@ -535,15 +542,211 @@ struct Distance : Paired {
     }
 };
 
+// ---- A label of 0 or 1 for every class. multilabel.pxi has the twins. ----
+
+// Flags an entry by its place in the arrays, and not by its row.
+template <class Base> struct Entries : Base {
+    struct Entry { Label label; Pred pred; Index at; };
+
+    INLINE bool begin(Index, const Tiling &) { return true; }
+    INLINE Entry load(Index at) const { return {this->label(at), this->pred(at), at}; }
+
+    INLINE void check(Entry entry, bool needs_score) {
+        if (this->is_ignored(entry.label)) return;
+        if (entry.label != 0 && entry.label != 1) this->flag(BAD_LABEL, entry.at);
+        if (needs_score && !this->is_score(entry.pred)) this->flag(BAD_PREDICTION, entry.at);
+    }
+};
+
+struct CheckFlags : Entries<Flat<1, Kernel>> {
+    INLINE Shape shape() const { return {1, rows() * plan.classes, 1}; }
+    INLINE Entry load(Index at) const { return {label(at), 0, at}; }
+    INLINE void read(Part &, Entry entry, Index) { check(entry, false); }
+    INLINE void commit(const Total &) {}
+};
+
+struct CheckFlagsAndScores : CheckFlags {
+    INLINE Entry load(Index at) const { return {label(at), pred(at), at}; }
+    INLINE void read(Part &, Entry entry, Index) { check(entry, true); }
+};
+
+typedef unsigned long long Key;
+
+// An integer that sorts as the score does, with NaN greatest.
+template <class Bits, class Real> INLINE Key key_in(Real score) {
+    const Bits sign = (Bits)1 << (8 * sizeof(Bits) - 1);
+    Bits bits;
+    memcpy(&bits, &score, sizeof(bits));
+    return score != score ? (Bits)~(Bits)0 : score == 0 ? sign : bits & sign ? ~bits : bits | sign;
+}
+INLINE Key key_of(float score) { return key_in<unsigned>(score); }
+INLINE Key key_of(double score) { return key_in<Key>(score); }
+
+// Finds the last of a row's k best, four bits a pass, so the work does not grow with k. It
+// settles the score first, and then the place among those that tie with it.
+struct Cutoff : Paired {
+    struct Part {
+        int with_digit[16] = {};
+
+        INLINE void merge(const Part &other) {
+            for (int i = 0; i < 16; i++) with_digit[i] += other.with_digit[i];
+        }
+    };
+    Key score, place, prefix;
+    int shift, wanted;
+    bool is_placing;
+
+    INLINE Key place_of(Index position) const { return plan.classes - 1 - position; }
+
+    INLINE void read(Part &part, Pair pair, Index position) {
+        const Key own = key_of(pair.pred), key = (is_placing ? place_of(position) : own) >> shift;
+        if (key >> 4 != prefix || (is_placing && own != score) || is_ignored(pair.label)) return;
+        for (int i = 0; i < 16; i++) part.with_digit[i] += i == (int)(key & 15);
+    }
+
+    INLINE Key select(int bits, Index row, const Tiling &tiling) {
+        for (prefix = 0, shift = bits - 4; shift >= 0; shift -= 4) {
+            const Part counts = tiling.across_row(tiling.scan(*this, row));
+            int digit = 0;
+#pragma unroll
+            for (int i = 15; i > 0; i--) {
+                if (digit == 0 && counts.with_digit[i] >= wanted) digit = i;
+                if (digit == 0) wanted -= counts.with_digit[i];
+            }
+            prefix = prefix << 4 | digit;
+        }
+        return prefix;
+    }
+
+    INLINE void find(const Kernel &kernel, Index row, const Tiling &tiling) {
+        plan = kernel.plan, labels = kernel.labels, preds = kernel.preds;
+        wanted = plan.k, is_placing = false;
+        score = select(8 * sizeof(Pred), row, tiling);
+        int bits = 4;
+        while ((plan.classes - 1) >> bits) bits += 4;
+        is_placing = true;
+        place = select(bits, row, tiling);
+    }
+
+    INLINE bool admits(Pred other, Index position) const {
+        return key_of(other) > score || (key_of(other) == score && place_of(position) >= place);
+    }
+};
+
+// Predicts the k best classes of a row if TOP, and otherwise those above the threshold.
+template <class Base, bool TOP> struct Picking : Entries<Base> {
+    Cutoff cutoff;
+
+    INLINE bool may_split() const { return !TOP; }
+
+    INLINE bool begin(Index row, const Tiling &tiling) {
+        if (TOP) cutoff.find(*this, row, tiling);
+        return true;
+    }
+
+    INLINE bool picks(Pred score, Index position) {
+        return TOP ? cutoff.admits(score, position) : this->is_above(score);
+    }
+};
+
+template <bool TOP> struct CountsByLabel : Picking<Tally, TOP> {
+    typedef Sums<1> Part;  // entries
+    typedef Sums<1> Total;
+
+    INLINE void read(Part &part, Entries<Tally>::Entry entry, Index position) {
+        if (this->is_ignored(entry.label)) return;
+        const bool said = this->picks(entry.pred, position), is_set = entry.label == 1;
+        if (said && is_set) this->count(3 * position + 1);
+        if (said) this->count(3 * position + 2);
+        if (is_set) this->count(3 * position + 3);
+        part.at[0] += 1;
+    }
+
+    INLINE void leave() { this->close(); }
+    INLINE void finish(Total &total, const Part &part, Index) { total.merge(part); }
+    INLINE void commit(const Total &total) { this->add(0, total.at[0]); }
+};
+
+struct LabelCounts : CountsByLabel<false> {};
+struct TopLabelCounts : CountsByLabel<true> {};
+
+template <bool TOP> struct RatiosBySample : Picking<Kernel, TOP> {
+    typedef Sums<4> Part;  // hits, predictions, labels, entries
+    typedef Sums<2> Total;
+
+    INLINE void read(Part &part, Entries<Kernel>::Entry entry, Index position) {
+        if (this->is_ignored(entry.label)) return;
+        this->check(entry, false);
+        const double said = this->picks(entry.pred, position), is_set = entry.label == 1;
+        part.merge({{said * is_set, said, is_set, 1}});
+    }
+
+    INLINE void finish(Total &total, const Part &part, Index) {
+        const double weight = this->plan.weight, hits = part.at[0];
+        if (hits) total.at[0] += hits / ((1 - weight) * part.at[1] + weight * part.at[2]);
+        total.at[1] += part.at[3] > 0;
+    }
+
+    INLINE void commit(const Total &total) { this->add_ratio(total.at[0], total.at[1]); }
+};
+
+struct SampleRatios : RatiosBySample<false> {};
+struct TopSampleRatios : RatiosBySample<true> {};
+
+struct LabelHistograms : Entries<Tally> {
+    typedef Sums<1> Part;
+
+    INLINE void read(Part &, Entry entry, Index position) {
+        if (is_ignored(entry.label)) return;
+        count(2 * (position * plan.limit + bin_of(entry.pred)) + (entry.label == 1));
+    }
+
+    INLINE void leave() { close(); }
+    INLINE void finish(Total &, const Part &, Index) {}
+};
+
+// Each positive is held against the rest of its row, which needs no memory for a sort.
+struct SampleRanks : Entries<Kernel> {
+    typedef Sums<4> Part;  // positives, negatives, pairs in the wrong order, precisions
+    typedef Sums<4> Total;
+
+    INLINE void read(Part &part, Entry entry, Index position) {
+        check(entry, true);
+        if (is_ignored(entry.label)) return;
+        part.at[1] += entry.label == 0;
+        if (entry.label != 1) return;
+        int right = 0, wrong = 0, level = 0;
+        for (Index i = 0, at = entry.at - position * plan.inner; i < plan.classes; i++) {
+            const Entry other = load(at + i * plan.inner);
+            if (!(other.pred >= entry.pred) || is_ignored(other.label)) continue;
+            right += other.label == 1;
+            wrong += other.label == 0;
+            level += other.label == 0 && other.pred == entry.pred;
+        }
+        part.merge({{1, 0, wrong - 0.5 * level, right / (double)(right + wrong)}});
+    }
+
+    INLINE void finish(Total &total, const Part &part, Index) {
+        const double positives = part.at[0], pairs = positives * part.at[1];
+        if (pairs) total.at[0] += 1 - part.at[2] / pairs, total.at[1] += 1;
+        if (positives) total.at[2] += part.at[3] / positives;
+        total.at[3] += positives + part.at[1] > 0;
+    }
+
+    INLINE void commit(const Total &total) {
+        for (int i = 0; i < 4; i++) sums[i] += total.at[i];
+    }
+};
+
 // The kernel's sums begin `offset` past the header. A kernel without labels is given any array.
 extern "C" __global__ void __launch_bounds__(THREADS)
 update(const LABEL *labels, const PRED *preds, double *state, double *scratch, Index offset,
        Index outer, Index classes, Index inner, Index label_rule, Index pred_rule, Index limit,
-       Index k, double threshold, double epsilon, double power, double least, double ignore,
-       Index has_ignore, Index logits, Index truncate, Index per_update) {
+       Index k, double threshold, double epsilon, double power, double least, double weight,
+       double ignore, Index has_ignore, Index logits, Index truncate, Index per_update) {
     KERNEL kernel;
-    kernel.plan = {outer, classes, inner, label_rule, pred_rule, limit, k, threshold,
-                   epsilon, power, least, ignore, has_ignore, logits, truncate, per_update};
+    kernel.plan = {outer, classes, inner, label_rule, pred_rule, limit, k, threshold, epsilon,
+                   power, least, weight, ignore, has_ignore, logits, truncate, per_update};
     kernel.labels = labels;
     kernel.preds = preds;
     kernel.header = (Header *)state;

@@ -43,6 +43,11 @@ cpdef enum Kernel:
     HISTOGRAM      # negatives, positives; per bin
     COSINE         # total, rows
     DISTANCE       # total, rows
+    # Those of multilabel.pxi:
+    LABEL_COUNTS      # entries; then hits, predictions, labels per class
+    LABEL_HISTOGRAMS  # negatives, positives; per class and bin
+    SAMPLE_RATIOS     # total, rows
+    SAMPLE_RANKS      # total of ROC areas, rows that have one, total of average precisions, rows
 
 # How a row of labels or predictions names a class.
 cpdef enum Rule:
@@ -79,6 +84,7 @@ cdef struct Plan:
     double epsilon
     double power
     double least
+    double weight
     double ignore
     bint has_ignore
     bint logits
@@ -108,7 +114,7 @@ cdef struct Work:
     Sums* sums
     int64_t rows
     int64_t update
-    double* scratch  # room for two rows
+    double* scratch  # room for two rows, or four in multilabel.pxi
 
 
 cdef void fail(Work* w, Fault fault, double value) noexcept nogil:
@@ -660,13 +666,14 @@ cdef void vectors(Work* w) noexcept nogil:
 
 cdef void run_kernel(Work* w) noexcept nogil:
     cdef Kernel kernel = w.plan.kernel
-    cdef double[2 * BLOCK] small_scratch
+    cdef double[4 * BLOCK] small_scratch
+    cdef int64_t scratch_size = (4 if kernel >= LABEL_COUNTS else 2) * w.plan.classes
     w.rows = w.plan.outer * w.plan.inner
     w.scratch = small_scratch
     if w.plan.classes > BLOCK and (kernel != LOG_LOSS or w.plan.logits):
-        w.scratch = <double*>malloc(2 * w.plan.classes * sizeof(double))
+        w.scratch = <double*>malloc(scratch_size * sizeof(double))
         if w.scratch == NULL:
-            fail(w, NO_MEMORY, 2 * w.plan.classes)
+            fail(w, NO_MEMORY, scratch_size)
             return
     if kernel == TOP_K:
         top_k(w)
@@ -688,6 +695,14 @@ cdef void run_kernel(Work* w) noexcept nogil:
         residuals(w)
     elif kernel == HISTOGRAM:
         histogram(w)
+    elif kernel == LABEL_COUNTS:
+        label_counts(w)
+    elif kernel == LABEL_HISTOGRAMS:
+        label_histograms(w)
+    elif kernel == SAMPLE_RATIOS:
+        sample_ratios(w)
+    elif kernel == SAMPLE_RANKS:
+        sample_ranks(w)
     else:
         vectors(w)
     if w.scratch != small_scratch:

@@ -234,7 +234,7 @@ template <class K> INLINE void run(K &kernel, Header *header, Scratch *scratch) 
         if (t.parts > 1) {
             const int first = (t.team * t.span + t.slot) * t.parts;
             if (t.lane == 0) publish(scratch->parts, first + t.part, part);
-            if (!arrives_last(&header->parts_done[t.team], t.parts)) return;
+            if (!arrives_last(&header->parts_done[t.team], t.parts)) return kernel.leave();
             part = Part();
             for (int i = t.lane; i < t.parts; i += t.width)
                 part.merge(published<Part>(scratch->parts, first + i));

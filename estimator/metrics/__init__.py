@@ -1,10 +1,11 @@
 """Compiled metrics. Those that `mx.metric` also has are subclasses of their namesakes."""
 
 from ._accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
-from ._auc import AUC
+from ._auc import AUC, AveragePrecision
 from ._binary import F1, MCC
-from ._classes import PCC, ConfusionMatrix, Fbeta, Precision, Recall
+from ._classes import PCC, ConfusionMatrix
 from ._losses import CrossEntropy, Loss, NegativeLogLikelihood, Perplexity
+from ._ratios import Fbeta, IoU, Precision, Recall
 from ._registry import CompositeEvalMetric, create
 from ._regression import (
     MAE,
@@ -26,11 +27,13 @@ __all__ = [
     "R2",
     "RMSE",
     "Accuracy",
+    "AveragePrecision",
     "BinaryAccuracy",
     "CompositeEvalMetric",
     "ConfusionMatrix",
     "CrossEntropy",
     "Fbeta",
+    "IoU",
     "Loss",
     "MeanCosineSimilarity",
     "MeanPairwiseDistance",

@@ -1,21 +1,116 @@
-"""The area under the ROC curve, in fixed memory."""
+"""The areas under the ROC curve and the precision-recall curve, in fixed memory."""
 
 from __future__ import annotations
 
-from math import prod
+from math import nan, prod
+from typing import Any, ClassVar
 
 import numpy as np
 
 from .._metrics import Kernel
-from ._base import Names, Setting
-from ._labels import ReadsLabels
+from ._base import Names, Setting, one_of
+from ._multilabel import MultiLabel
 from ._plan import Plan, Shape, check_single_label, mismatch, one_per_label, scores
-from ._pooled import Pooled
 
 _LARGE_ERROR = 0.01
+_MAX_BINS = 1 << 26  # of all classes together, which take 1 GiB
 
 
-class AUC(ReadsLabels, Pooled):
+class _Area(MultiLabel):
+    """Keeps a histogram of scores, or one for each class. Samples that share a bin are ties."""
+
+    bins = Setting(8192)
+    from_logits = Setting(False)
+    _valid_labels = "Labels must be 0 or 1."
+    _valid_predictions = "Give probabilities from 0 to 1, or logits with from_logits=True."
+    _sample_sums = 4
+    _own_sums: ClassVar[slice]  # its total and its count, among those
+
+    def __init__(self, name: str, output_names: Names, label_names: Names, **settings: Any) -> None:
+        bins = settings["bins"]
+        if not (2 <= bins <= 1 << 24 and bins == int(bins)):
+            raise ValueError(f"bins is {bins!r}, but must be a whole number from 2 to 2**24.")
+        super().__init__(name, output_names, label_names, **{**settings, "bins": int(bins)})
+        self._check_settings()
+
+    @property
+    def error_bound(self) -> float:
+        """The exact area lies within this of the value that `get` returns, or of each of them."""
+        return self._estimate(self._sums)[1] if self.num_inst else nan
+
+    def _check_settings(self) -> None:
+        one_of("average", self.average, ("micro", "macro", "weighted", "samples", None))
+        super()._check_settings()
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        self._check_settings()
+        plan = (self._multilabel_plan if self.multilabel else self._binary_plan)(label, pred)
+        return plan._replace(limit=self.bins, logits=self.from_logits)
+
+    def _binary_plan(self, label: Shape, pred: Shape) -> Plan:
+        if one_per_label(label, pred):
+            check_single_label(label, pred)
+            return Plan(Kernel.HISTOGRAM, prod(pred))
+        plan = scores(Kernel.HISTOGRAM, label, pred, self.axis)
+        if plan.classes > 2:
+            raise mismatch(
+                label,
+                pred,
+                f"{type(self).__name__} is for two classes: give one or two scores a sample. "
+                "For more, give one-hot labels and multilabel=True.",
+            )
+        return plan
+
+    def _multilabel_plan(self, label: Shape, pred: Shape) -> Plan:
+        kernel = Kernel.SAMPLE_RANKS if self._by_sample else Kernel.LABEL_HISTOGRAMS
+        plan = self._columns(kernel, label, pred)
+        if self.average == "micro":
+            return Plan(Kernel.HISTOGRAM, prod(pred))
+        if not self._by_sample and plan.classes * self.bins > _MAX_BINS:
+            raise ValueError(
+                f"{type(self).__name__} would need over 1 GiB for {plan.classes} classes of "
+                f"{self.bins} bins. Give it fewer bins, or set average to 'micro' or 'samples'."
+            )
+        return plan
+
+    def _samples(self, sums: np.ndarray) -> float:
+        return (sums[3:] if self._by_sample else sums).sum()
+
+    def _value(self, sums: np.ndarray) -> Any:
+        value, bound = self._estimate(sums)
+        if bound > _LARGE_ERROR:
+            self._warn_once(
+                f"may be off by {bound:.2g}, as so many scores share a bin and count as ties. "
+                "Give it more bins; or, if its logits lie beyond -16 to 16, scale them down."
+            )
+        return value
+
+    def _estimate(self, sums: np.ndarray) -> tuple[Any, float]:
+        """The value, and how far off it can be."""
+        if self._by_sample:  # these are ranked exactly
+            total, count = sums[self._own_sums]
+            return float(total / count) if count else nan, 0.0
+        if not self.multilabel or self.average == "micro":
+            return self._area(*sums.reshape(-1, 2).T)
+        tables = sums.reshape(-1, self.bins, 2)
+        areas, bounds = np.array([self._area(*table.T) for table in tables]).T
+        known = ~np.isnan(areas)
+        if self.average is None:
+            return areas, float(bounds[known].max(initial=0))
+        if not known.any():
+            return nan, nan
+        positives = tables[:, :, 1].sum(axis=1)[known]
+        weights = positives if self.average == "weighted" and positives.any() else None
+        value, bound = (float(np.average(x[known], weights=weights)) for x in (areas, bounds))
+        return value, bound
+
+    @staticmethod
+    def _area(negatives: np.ndarray, positives: np.ndarray) -> tuple[float, float]:
+        """The area for one histogram, and how far off it can be."""
+        raise NotImplementedError
+
+
+class AUC(_Area):
     """The chance that a positive sample outscores a negative one, from a histogram of scores.
 
     It reads one score a sample, or two along `axis`. The `bins` are even in logit from -16 to 16,
@@ -23,11 +118,7 @@ class AUC(ReadsLabels, Pooled):
     """
 
     higher_is_better = True
-    bins = Setting(8192)
-    from_logits = Setting(False)
-    axis = Setting(1)
-    _valid_labels = "Labels must be 0 or 1."
-    _valid_predictions = "Give probabilities from 0 to 1, or logits with from_logits=True."
+    _own_sums = slice(0, 2)
 
     def __init__(
         self,
@@ -39,43 +130,73 @@ class AUC(ReadsLabels, Pooled):
         from_logits: bool = False,
         axis: int = 1,
         ignore_label: float | None = None,
+        multilabel: bool = False,
+        average: str | None = "macro",
     ) -> None:
-        if not (2 <= bins <= 1 << 24 and bins == int(bins)):
-            raise ValueError(f"bins is {bins!r}, but must be a whole number from 2 to 2**24.")
         super().__init__(
-            name, output_names, label_names, bins=int(bins), from_logits=from_logits, axis=axis
+            name,
+            output_names,
+            label_names,
+            bins=bins,
+            from_logits=from_logits,
+            axis=axis,
+            ignore_label=ignore_label,
+            multilabel=multilabel,
+            average=average,
         )
-        self._configure(ignore_label=ignore_label)
-
-    @property
-    def error_bound(self) -> float:
-        """The exact area lies within this of the value that `get` returns."""
-        return self._error_bound(self._sums)
-
-    def _error_bound(self, sums: np.ndarray) -> float:
-        negatives, positives = sums.reshape(-1, 2).T
-        return self._share_of_pairs(positives @ negatives / 2, sums)
-
-    def _plan(self, label: Shape, pred: Shape) -> Plan:
-        if one_per_label(label, pred):
-            check_single_label(label, pred)
-            plan = Plan(Kernel.HISTOGRAM, prod(pred))
-        else:
-            plan = scores(Kernel.HISTOGRAM, label, pred, self.axis)
-        if plan.classes > 2:
-            raise mismatch(label, pred, "AUC is for two classes: give one or two scores a sample.")
-        return plan._replace(limit=self.bins, logits=self.from_logits)
-
-    def _value(self, sums: np.ndarray) -> float:
-        if (bound := self._error_bound(sums)) > _LARGE_ERROR:
-            self._warn_once(
-                f"may be off by {bound:.2g}, as so many scores share a bin and count as ties. "
-                "Give it more bins; or, if its logits lie beyond -16 to 16, scale them down."
-            )
-        negatives, positives = sums.reshape(-1, 2).T
-        return self._share_of_pairs(positives @ (np.cumsum(negatives) - negatives / 2), sums)
 
     @staticmethod
-    def _share_of_pairs(count: float, sums: np.ndarray) -> float:
-        pairs = sums[0::2].sum() * sums[1::2].sum()
-        return float(count / pairs) if pairs else float("nan")
+    def _area(negatives: np.ndarray, positives: np.ndarray) -> tuple[float, float]:
+        pairs = negatives.sum() * positives.sum()
+        if not pairs:
+            return nan, nan
+        in_order = positives @ (np.cumsum(negatives) - negatives / 2)
+        return float(in_order / pairs), float(positives @ negatives / 2 / pairs)
+
+
+class AveragePrecision(_Area):
+    """The mean, over the positive samples, of the precision among those that score as high.
+
+    It reads and keeps what `AUC` does.
+    """
+
+    higher_is_better = True
+    _own_sums = slice(2, 4)
+
+    def __init__(
+        self,
+        name: str = "average_precision",
+        output_names: Names = None,
+        label_names: Names = None,
+        *,
+        bins: int = 8192,
+        from_logits: bool = False,
+        axis: int = 1,
+        ignore_label: float | None = None,
+        multilabel: bool = False,
+        average: str | None = "macro",
+    ) -> None:
+        super().__init__(
+            name,
+            output_names,
+            label_names,
+            bins=bins,
+            from_logits=from_logits,
+            axis=axis,
+            ignore_label=ignore_label,
+            multilabel=multilabel,
+            average=average,
+        )
+
+    @staticmethod
+    def _area(negatives: np.ndarray, positives: np.ndarray) -> tuple[float, float]:
+        filled = np.flatnonzero(positives)[::-1]
+        if not filled.size:
+            return 0.0, 0.0
+        added, level = positives[filled], negatives[filled]
+        right, wrong = np.cumsum(added), negatives.sum() - np.cumsum(negatives)[filled] + level
+        # At best a positive follows all the positives of its bin and none of its negatives.
+        best, first = right / (right + wrong - level), right - added + 1
+        as_ties, worst = right / (right + wrong), first / (first + wrong)
+        value, high, low = (float(added @ x / right[-1]) for x in (as_ties, best, worst))
+        return value, max(high - value, value - low)

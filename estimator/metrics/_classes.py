@@ -1,4 +1,4 @@
-"""Metrics that count by class: precision, recall, F-beta, the confusion matrix and PCC."""
+"""The confusion matrix and PCC, and how a metric that counts by class reads its arrays."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from .._metrics import Kernel
 from .._mxnet import Metric, namesake
-from ._base import GIVEN_LOGITS, Names, Setting, Total, added, one_of
+from ._base import GIVEN_LOGITS, Names, Setting, Total, added
 from ._labels import ReadsLabels
 from ._plan import (
     MAX_CLASSES,
@@ -28,7 +28,7 @@ from ._tables import as_matrix, padded_sum
 _SUSPECT_SIDE = 1024
 
 
-def _class_plan(
+def class_plan(
     kernel: Kernel,
     label: Shape,
     pred: Shape,
@@ -46,10 +46,10 @@ def _class_plan(
     plan = scores(kernel, label, pred, axis)
     if num_classes not in (None, plan.classes):
         raise mismatch(label, pred, f"There must be a score for each of {num_classes} classes.")
-    return plan._replace(limit=_checked_classes(plan.classes, kernel, least=1))
+    return plan._replace(limit=checked_classes(plan.classes, kernel, least=1))
 
 
-def _checked_classes(classes: Any, kernel: Kernel, least: int = 2) -> Any:
+def checked_classes(classes: Any, kernel: Kernel, least: int = 2) -> Any:
     if classes is not None and not (classes == int(classes) and classes >= least):
         raise ValueError(f"num_classes is {classes!r}, but must be a whole number above 1.")
     if kernel == Kernel.CONFUSION and (classes or 0) > MAX_CLASSES[kernel]:
@@ -58,163 +58,6 @@ def _checked_classes(classes: Any, kernel: Kernel, least: int = 2) -> Any:
             "Use Precision, Recall or Fbeta, which keep no matrix."
         )
     return classes if classes is None else int(classes)
-
-
-class _PerClass(ReadsLabels, Pooled):
-    """Reads scores along `axis`, or one value a sample: a class index, or a score to threshold."""
-
-    average = Setting("binary")
-    threshold = Setting()
-    axis = Setting(1)
-    num_classes = Setting()
-    from_logits = Setting(False)
-    _notice = GIVEN_LOGITS
-
-    def __init__(
-        self,
-        name: str,
-        output_names: Names,
-        label_names: Names,
-        average: str,
-        threshold: float | None,
-        axis: int,
-        num_classes: int | None,
-    ) -> None:
-        super().__init__(
-            name,
-            output_names,
-            label_names,
-            average=one_of("average", average, ("binary", "micro", "macro", "weighted")),
-            threshold=threshold,
-            axis=axis,
-            num_classes=_checked_classes(num_classes, Kernel.CLASS_COUNTS),
-        )
-
-    @property
-    def _valid_labels(self) -> str:  # type: ignore[override]
-        if self.average == "binary":
-            return "Labels must be 0 or 1; for more classes, set average to 'macro' or 'weighted'."
-        return super()._valid_labels
-
-    def _plan(self, label: Shape, pred: Shape) -> Plan:
-        binary = self.average == "binary"
-        threshold = 0.5 if binary and self.threshold is None else self.threshold
-        plan = _class_plan(
-            Kernel.CLASS_COUNTS,
-            label,
-            pred,
-            self.axis,
-            self.num_classes,
-            threshold,
-            self.from_logits,
-        )
-        if binary and plan.limit != 2:
-            raise mismatch(
-                label,
-                pred,
-                f"average='binary' is for 2 classes, not {plan.limit}. "
-                "Choose 'micro', 'macro' or 'weighted'.",
-            )
-        return plan
-
-    def _samples(self, sums: np.ndarray) -> float:
-        return sums[2::3].sum()
-
-    def _value(self, sums: np.ndarray) -> float:
-        table = sums.reshape(-1, 3)
-        if self.average == "binary":
-            table = table[1:2]
-        else:  # padding is no class, and nor is one that was never seen nor predicted
-            table = table[table.any(axis=1) & (np.arange(len(table)) != self.ignore_label)]
-        if self.average == "micro":
-            table = table.sum(axis=0, keepdims=True)
-        hits, predicted, labelled = table.T
-        out_of = self._out_of(predicted, labelled)
-        values = np.divide(hits, out_of, out=np.zeros(len(table)), where=out_of > 0)
-        return float(np.average(values, weights=labelled if self.average == "weighted" else None))
-
-    def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-
-class Precision(_PerClass):
-    """The share of a class's predictions that are right. `average` is as in scikit-learn."""
-
-    higher_is_better = True
-
-    def __init__(
-        self,
-        name: str = "precision",
-        output_names: Names = None,
-        label_names: Names = None,
-        *,
-        average: str = "binary",
-        threshold: float | None = None,
-        axis: int = 1,
-        num_classes: int | None = None,
-        from_logits: bool = False,
-        ignore_label: float | None = None,
-    ) -> None:
-        super().__init__(name, output_names, label_names, average, threshold, axis, num_classes)
-        self._configure(from_logits=from_logits, ignore_label=ignore_label)
-
-    def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
-        return predicted
-
-
-class Recall(_PerClass):
-    """The share of a class's samples that are found. `average` is as in scikit-learn."""
-
-    higher_is_better = True
-
-    def __init__(
-        self,
-        name: str = "recall",
-        output_names: Names = None,
-        label_names: Names = None,
-        *,
-        average: str = "binary",
-        threshold: float | None = None,
-        axis: int = 1,
-        num_classes: int | None = None,
-        from_logits: bool = False,
-        ignore_label: float | None = None,
-    ) -> None:
-        super().__init__(name, output_names, label_names, average, threshold, axis, num_classes)
-        self._configure(from_logits=from_logits, ignore_label=ignore_label)
-
-    def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
-        return labelled
-
-
-class Fbeta(_PerClass):
-    """Precision and recall in one, with recall `beta` times as important."""
-
-    higher_is_better = True
-    beta = Setting(1.0)
-
-    def __init__(
-        self,
-        name: str = "fbeta",
-        output_names: Names = None,
-        label_names: Names = None,
-        *,
-        beta: float = 1.0,
-        average: str = "binary",
-        threshold: float | None = None,
-        axis: int = 1,
-        num_classes: int | None = None,
-        from_logits: bool = False,
-        ignore_label: float | None = None,
-    ) -> None:
-        if not 0 <= beta < float("inf"):
-            raise ValueError(f"beta is {beta!r}, but must be finite and at least 0.")
-        super().__init__(name, output_names, label_names, average, threshold, axis, num_classes)
-        self._configure(from_logits=from_logits, ignore_label=ignore_label)
-        self._configure(beta=beta)
-
-    def _out_of(self, predicted: np.ndarray, labelled: np.ndarray) -> np.ndarray:
-        return (predicted + self.beta**2 * labelled) / (1 + self.beta**2)
 
 
 class ConfusionMatrix(ReadsLabels, Pooled):
@@ -241,7 +84,7 @@ class ConfusionMatrix(ReadsLabels, Pooled):
         from_logits: bool = False,
         ignore_label: float | None = None,
     ) -> None:
-        classes = _checked_classes(num_classes, Kernel.CONFUSION)
+        classes = checked_classes(num_classes, Kernel.CONFUSION)
         super().__init__(
             name, output_names, label_names, threshold=threshold, axis=axis, num_classes=classes
         )
@@ -249,7 +92,7 @@ class ConfusionMatrix(ReadsLabels, Pooled):
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         settings = self.axis, self.num_classes, self.threshold, self.from_logits
-        plan = _class_plan(Kernel.CONFUSION, label, pred, *settings)
+        plan = class_plan(Kernel.CONFUSION, label, pred, *settings)
         self._is_open_ended = plan.is_open_ended
         return plan
 
@@ -291,7 +134,7 @@ class PCC(ReadsLabels, namesake("PCC")):  # type: ignore[misc]
         self._configure(axis=axis, ignore_label=ignore_label)
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
-        return _class_plan(Kernel.CONFUSION, label, pred, self.axis)._replace(truncate=True)
+        return class_plan(Kernel.CONFUSION, label, pred, self.axis)._replace(truncate=True)
 
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
         cells = added(partials)

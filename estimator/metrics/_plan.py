@@ -23,6 +23,8 @@ ROUNDING = {
     Kernel.CORRELATION,
     Kernel.COSINE,
     Kernel.DISTANCE,
+    Kernel.SAMPLE_RATIOS,
+    Kernel.SAMPLE_RANKS,
 }
 
 
@@ -41,6 +43,7 @@ class Plan(NamedTuple):
     epsilon: float = 0.0  # added to a probability
     power: float = 2.0  # of an error, or of a norm
     least: float = float("-inf")  # a floor under a probability or a norm
+    weight: float = 0.0  # of a sample's labels, against its predictions, in what divides its hits
     ignore: float = 0.0
     has_ignore: bool = False
     logits: bool = False  # the scores need not lie from 0 to 1
@@ -102,6 +105,22 @@ _KERNELS: dict[Kernel, Callable[[Plan], Layout]] = {
     Kernel.HISTOGRAM: lambda p: Layout(("CheckScores", "Histogram"), 2 * p.limit, counts=True),
     Kernel.COSINE: lambda p: Layout(("Cosine",), paired=True),
     Kernel.DISTANCE: lambda p: Layout(("Distance",), paired=True),
+    Kernel.LABEL_COUNTS: lambda p: Layout(
+        ("CheckFlags", "TopLabelCounts" if p.pred_rule == Rule.ARGMAX else "LabelCounts"),
+        1 + 3 * p.classes,
+        paired=True,
+        counts=True,
+    ),
+    Kernel.LABEL_HISTOGRAMS: lambda p: Layout(
+        ("CheckFlagsAndScores", "LabelHistograms"),
+        2 * p.limit * p.classes,
+        paired=True,
+        counts=True,
+    ),
+    Kernel.SAMPLE_RATIOS: lambda p: Layout(
+        ("TopSampleRatios" if p.pred_rule == Rule.ARGMAX else "SampleRatios",), paired=True
+    ),
+    Kernel.SAMPLE_RANKS: lambda p: Layout(("SampleRanks",), 4, paired=True),
 }
 
 
@@ -171,5 +190,6 @@ def check_single_label(label: Shape, pred: Shape) -> None:
     if label == pred and len(pred) == 2 and pred[1] > 1:
         raise ValueError(
             f"Labels and predictions both have the shape {pred}, as one-hot or multi-label data "
-            "has. Give class indices as labels, or flatten both to pool all their columns."
+            "has. Give class indices as labels, or flatten both to pool all their columns. "
+            "For several labels a sample, use a metric that takes multilabel=True."
         )

@@ -104,6 +104,7 @@ def _sample(plan: Plan, types: tuple[int, int]) -> tuple[Plan, Any, Any]:
         outer=_SAMPLE_VALUES // classes,
         classes=classes,
         inner=1,
+        k=min(plan.k, classes // 2 or 1),  # or every class would be among the best
         limit=plan.limit and min(max(plan.limit, 2), _SAMPLE_CLASSES),
     )
     random = np.random.RandomState(0)

@@ -57,6 +57,15 @@ def indices(rng, shape):
     return rng.randint(7, size=shape).ravel(), rng.randint(7, size=shape).ravel()
 
 
+def flags(rng, shape):
+    labels = rng.choice([-1, 0, 1], shape, p=[0.1, 0.9 - 1 / shape[1], 1 / shape[1]])
+    return labels, rng.randint(1, 50, shape) / 50
+
+
+def multilabel(kind, average, **options):
+    return partial(kind, multilabel=True, average=average, ignore_label=-1, **options), flags
+
+
 METRICS = {
     "accuracy": (metrics.Accuracy, classes),
     "top-3": (lambda: metrics.TopKAccuracy(3), classes),
@@ -73,6 +82,15 @@ METRICS = {
     "perplexity": (lambda: metrics.Perplexity(1, axis=1), classes),
     "logits": (lambda: metrics.CrossEntropy(from_logits=True, ignore_label=1), classes),
     "AUC": (metrics.AUC, bits_and_chances),
+    "padded accuracy": (lambda: metrics.Accuracy(ignore_label=1), classes),
+    "padded indices": (lambda: metrics.Accuracy(ignore_label=1), indices),
+    "padded IoU": (lambda: metrics.IoU(ignore_label=1), classes),
+    "multi-label": multilabel(metrics.Fbeta, None),
+    "multi-label by sample": multilabel(metrics.Fbeta, "samples"),
+    "multi-label top-3": multilabel(metrics.Precision, None, top_k=3),
+    "multi-label top-3 by sample": multilabel(metrics.Recall, "samples", top_k=3),
+    "multi-label areas": multilabel(metrics.AveragePrecision, None, bins=16),
+    "multi-label areas by sample": multilabel(metrics.AveragePrecision, "samples"),
     "loss": (metrics.Loss, reals),
     "RMSE": (metrics.RMSE, reals),
     "Pearson": (lambda: metrics.PearsonCorrelation(average="micro"), reals),
@@ -231,7 +249,9 @@ def test_reads_are_coalesced_and_spread_over_many_blocks(name, shape, most_fetch
 
 
 def all_structs():
-    plans = [Plan(kernel, 1, label_rule=x, logits=x) for kernel in Kernel for x in (0, 1)]
+    plans = [
+        Plan(kernel, 1, label_rule=x, pred_rule=x, logits=x) for kernel in Kernel for x in (0, 1)
+    ]
     return sorted({name for plan in plans for name in plan.layout.launches})
 
 

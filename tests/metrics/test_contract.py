@@ -13,7 +13,7 @@ from estimator import metrics
 
 from support import build, loader, mlp
 
-pytestmark = pytest.mark.filterwarnings("ignore:Metric .auc. may be off")  # it has few bins here
+pytestmark = pytest.mark.filterwarnings("ignore:Metric .* may be off")  # areas have few bins here
 
 
 def classes(rng, count, width=5):
@@ -29,6 +29,10 @@ def two_classes(rng, count):
 def one_score(rng, count):
     labels, scores = two_classes(rng, count)
     return labels, scores[:, 1].copy()
+
+
+def flags(rng, count):
+    return (rng.rand(count, 5) < 0.4).astype("float32"), rng.rand(count, 5).astype("float32")
 
 
 def reals(rng, count):
@@ -62,6 +66,12 @@ POOLED = [
     ("Fbeta", {"beta": 2, "average": "weighted"}, classes),
     ("ConfusionMatrix", {}, classes),
     ("AUC", {"bins": 64}, two_classes),
+    ("Accuracy", {"ignore_label": 0}, classes),
+    ("IoU", {"ignore_label": 0}, classes),
+    ("Precision", {"multilabel": True, "average": None}, flags),
+    ("Recall", {"multilabel": True, "average": "samples", "top_k": 2}, flags),
+    ("AUC", {"multilabel": True, "average": "samples"}, flags),
+    ("AveragePrecision", {"multilabel": True, "bins": 64}, flags),
     ("R2", {}, reals),
     ("MeanCosineSimilarity", {}, reals),
     ("MeanPairwiseDistance", {"p": 3}, reals),
@@ -243,6 +253,11 @@ class TestEveryMetric:
         rebuilt = metrics.create(json.dumps({**config, **options}))
         assert type(rebuilt) is getattr(metrics, name)
         assert rebuilt._identity() == getattr(metrics, name)(**options)._identity()
+
+
+@each(POOLED[:-1])
+def test_the_config_holds_every_new_setting(name, options, draw):
+    assert getattr(metrics, name)(**options).get_config().items() >= options.items()
 
 
 def test_pooled_correlation_is_mxnets(route):

@@ -1,0 +1,278 @@
+"""Precision, recall, F-beta and IoU: each class's hits, out of its predictions and its labels."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .._metrics import Kernel
+from ._base import GIVEN_LOGITS, Names, Setting, one_of
+from ._classes import checked_classes, class_plan
+from ._multilabel import MultiLabel
+from ._plan import Plan, Shape, mismatch, thresholded
+from ._tables import padded_sum
+
+
+class _PerClass(MultiLabel):
+    """Reads scores along `axis`, or one value a sample: a class index, or a score to threshold."""
+
+    average = Setting("binary")
+    threshold = Setting()
+    num_classes = Setting()
+    from_logits = Setting(False)
+    top_k = Setting()
+    _notice = GIVEN_LOGITS
+    _valid_predictions = (
+        "Give class indices, or a score for each class. For a label of 0 or 1 beside each score, "
+        "pass multilabel=True."
+    )
+    _averages: ClassVar[tuple[Any, ...]] = ("binary", "micro", "macro", "weighted", "samples", None)
+
+    def __init__(self, name: str, output_names: Names, label_names: Names, **settings: Any) -> None:
+        settings["num_classes"] = checked_classes(settings["num_classes"], Kernel.CLASS_COUNTS)
+        super().__init__(name, output_names, label_names, **settings)
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        one_of("average", self.average, self._averages)
+        super()._check_settings()
+        if self.multilabel and self.average == "binary":
+            raise ValueError(
+                "average='binary' is for one label a sample. With multilabel=True, set average to "
+                f"one of {', '.join(map(repr, self._averages[1:]))}."
+            )
+        if self.top_k is None:
+            return
+        if not (isinstance(self.top_k, Integral) and int(self.top_k) >= 1):
+            raise ValueError(f"top_k is {self.top_k!r}, but must be a whole number of at least 1.")
+        if not self.multilabel:
+            raise ValueError(
+                "top_k is for samples with several labels each. Pass multilabel=True; or, for "
+                "class indices, use TopKAccuracy."
+            )
+        if self.threshold is not None:
+            raise ValueError("top_k and threshold both choose the predictions. Give one of them.")
+
+    @property
+    def _valid_labels(self) -> str:  # type: ignore[override]
+        if self.multilabel:
+            return "Labels must be 0 or 1."
+        if self.average == "binary":
+            return "Labels must be 0 or 1; for more classes, set average to 'macro' or 'weighted'."
+        return super()._valid_labels
+
+    def _plan(self, label: Shape, pred: Shape) -> Plan:
+        self._check_settings()
+        if self.multilabel:
+            return self._multilabel_plan(label, pred)
+        binary = self.average == "binary"
+        threshold = 0.5 if binary and self.threshold is None else self.threshold
+        settings = self.axis, self.num_classes, threshold, self.from_logits
+        plan = class_plan(Kernel.CLASS_COUNTS, label, pred, *settings)
+        if binary and plan.limit != 2:
+            raise mismatch(
+                label,
+                pred,
+                f"average='binary' is for 2 classes, not {plan.limit}. "
+                "Choose 'micro', 'macro' or 'weighted'.",
+            )
+        return plan
+
+    def _multilabel_plan(self, label: Shape, pred: Shape) -> Plan:
+        kernel = Kernel.SAMPLE_RATIOS if self._by_sample else Kernel.LABEL_COUNTS
+        plan = self._columns(kernel, label, pred)
+        if self.num_classes not in (None, plan.classes):
+            remedy = f"There must be a score for each of {self.num_classes} classes."
+            raise mismatch(label, pred, remedy)
+        if self.top_k is not None:
+            plan = plan._replace(k=min(int(self.top_k), plan.classes))
+        else:
+            threshold = 0.5 if self.threshold is None else self.threshold
+            plan = thresholded(kernel, plan.outer, threshold, self.from_logits)._replace(
+                classes=plan.classes, inner=plan.inner
+            )
+        return plan._replace(weight=float(self._out_of(0, 0, 1)))
+
+    def _samples(self, sums: np.ndarray) -> float:
+        if self.multilabel:
+            return (sums[1:] if self._by_sample else sums[:1]).sum()
+        return sums[2::3].sum()
+
+    def _value(self, sums: np.ndarray) -> Any:
+        if self._by_sample:
+            return float(sums[0] / sums[1])
+        table = (sums[1:] if self.multilabel else sums).reshape(-1, 3)
+        if self.average is None:
+            return self._ratios(padded_sum(table, np.zeros((self.num_classes or 0, 3))))
+        if self.average == "binary":
+            table = table[1:2]
+        elif not self.multilabel:  # padding is no class, nor is one never seen nor predicted
+            table = table[table.any(axis=1) & (np.arange(len(table)) != self.ignore_label)]
+        if self.average == "micro":
+            table = table.sum(axis=0, keepdims=True)
+        weights = table[:, 2] if self.average == "weighted" and table[:, 2].any() else None
+        return float(np.average(self._ratios(table), weights=weights))
+
+    def _ratios(self, table: np.ndarray) -> np.ndarray:
+        out_of = self._out_of(*table.T)
+        return np.divide(table[:, 0], out_of, out=np.zeros(len(table)), where=out_of > 0)
+
+    def _out_of(self, hits: Any, predicted: Any, labelled: Any) -> Any:
+        raise NotImplementedError
+
+
+class Precision(_PerClass):
+    """The share of a class's predictions that are right. `average` is as in scikit-learn."""
+
+    higher_is_better = True
+
+    def __init__(
+        self,
+        name: str = "precision",
+        output_names: Names = None,
+        label_names: Names = None,
+        *,
+        average: str | None = "binary",
+        threshold: float | None = None,
+        axis: int = 1,
+        num_classes: int | None = None,
+        from_logits: bool = False,
+        ignore_label: float | None = None,
+        multilabel: bool = False,
+        top_k: int | None = None,
+    ) -> None:
+        super().__init__(
+            name,
+            output_names,
+            label_names,
+            average=average,
+            threshold=threshold,
+            axis=axis,
+            num_classes=num_classes,
+            from_logits=from_logits,
+            ignore_label=ignore_label,
+            multilabel=multilabel,
+            top_k=top_k,
+        )
+
+    def _out_of(self, hits: Any, predicted: Any, labelled: Any) -> Any:
+        return predicted
+
+
+class Recall(_PerClass):
+    """The share of a class's samples that are found. `average` is as in scikit-learn."""
+
+    higher_is_better = True
+
+    def __init__(
+        self,
+        name: str = "recall",
+        output_names: Names = None,
+        label_names: Names = None,
+        *,
+        average: str | None = "binary",
+        threshold: float | None = None,
+        axis: int = 1,
+        num_classes: int | None = None,
+        from_logits: bool = False,
+        ignore_label: float | None = None,
+        multilabel: bool = False,
+        top_k: int | None = None,
+    ) -> None:
+        super().__init__(
+            name,
+            output_names,
+            label_names,
+            average=average,
+            threshold=threshold,
+            axis=axis,
+            num_classes=num_classes,
+            from_logits=from_logits,
+            ignore_label=ignore_label,
+            multilabel=multilabel,
+            top_k=top_k,
+        )
+
+    def _out_of(self, hits: Any, predicted: Any, labelled: Any) -> Any:
+        return labelled
+
+
+class Fbeta(_PerClass):
+    """Precision and recall in one, with recall `beta` times as important."""
+
+    higher_is_better = True
+    beta = Setting(1.0)
+
+    def __init__(
+        self,
+        name: str = "fbeta",
+        output_names: Names = None,
+        label_names: Names = None,
+        *,
+        beta: float = 1.0,
+        average: str | None = "binary",
+        threshold: float | None = None,
+        axis: int = 1,
+        num_classes: int | None = None,
+        from_logits: bool = False,
+        ignore_label: float | None = None,
+        multilabel: bool = False,
+    ) -> None:
+        if not 0 <= beta < float("inf"):
+            raise ValueError(f"beta is {beta!r}, but must be finite and at least 0.")
+        super().__init__(
+            name,
+            output_names,
+            label_names,
+            average=average,
+            threshold=threshold,
+            axis=axis,
+            num_classes=num_classes,
+            from_logits=from_logits,
+            beta=beta,
+            ignore_label=ignore_label,
+            multilabel=multilabel,
+        )
+
+    def _out_of(self, hits: Any, predicted: Any, labelled: Any) -> Any:
+        return (predicted + self.beta**2 * labelled) / (1 + self.beta**2)
+
+
+class IoU(_PerClass):
+    """Intersection over union, or the Jaccard index: by default, the mean over the classes seen."""
+
+    higher_is_better = True
+    average = Setting("macro")
+    _averages = ("binary", "micro", "macro", "weighted", None)
+
+    def __init__(
+        self,
+        name: str = "iou",
+        output_names: Names = None,
+        label_names: Names = None,
+        *,
+        average: str | None = "macro",
+        threshold: float | None = None,
+        axis: int = 1,
+        num_classes: int | None = None,
+        from_logits: bool = False,
+        ignore_label: float | None = None,
+        multilabel: bool = False,
+    ) -> None:
+        super().__init__(
+            name,
+            output_names,
+            label_names,
+            average=average,
+            threshold=threshold,
+            axis=axis,
+            num_classes=num_classes,
+            from_logits=from_logits,
+            ignore_label=ignore_label,
+            multilabel=multilabel,
+        )
+
+    def _out_of(self, hits: Any, predicted: Any, labelled: Any) -> Any:
+        return predicted + labelled - hits
