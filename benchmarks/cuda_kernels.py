@@ -6,6 +6,7 @@ CuPy; `sanitize` needs compute-sanitizer, and `time` needs PyTorch and torchmetr
 
 import argparse
 import functools
+import itertools
 import shutil
 import statistics
 import subprocess
@@ -23,8 +24,8 @@ HEADER, SCRATCH, THREADS, MAX_BLOCKS, VALUES_A_BLOCK = 256, 65536, 256, 2048, 10
 INDEX, ARGMAX, THRESHOLD = range(3)
 SETTINGS = {
     **{"label_rule": INDEX, "pred_rule": ARGMAX, "limit": 0, "k": 1},
-    **{"threshold": 0.0, "epsilon": 0.0, "power": 2.0, "least": -np.inf, "ignore": 0.0},
-    **{"has_ignore": 0, "logits": 0, "truncate": 0, "per_update": 0},
+    **{"threshold": 0.0, "epsilon": 0.0, "power": 2.0, "least": -np.inf, "weight": 0.0},
+    **{"ignore": 0.0, "has_ignore": 0, "logits": 0, "truncate": 0, "per_update": 0},
 }
 BINS = 8192
 
@@ -78,6 +79,18 @@ def cases(shape, dtype, rng):
 
     for k in (1, 5):
         yield "TopK", shape, labels, scores, {"k": k}, [(rank(y) < k).sum(), rows]
+    padded, padding = (
+        np.where(every % 3 == 1, np.float32(-1), labels),
+        {"has_ignore": 1, "ignore": -1},
+    )
+    yield (
+        "TopK",
+        shape,
+        padded,
+        scores,
+        padding,
+        [(y == best)[padded >= 0].sum(), (padded >= 0).sum()],
+    )
     one_hot = {"k": classes // 2, "label_rule": ARGMAX}
     hits = (rank(q.argmax(axis=1)) < classes // 2).sum()
     yield "FindLabels OneHotTopK", shape, others, scores, one_hot, [hits, rows]
@@ -123,6 +136,42 @@ def cases(shape, dtype, rng):
     yield "CheckScores Histogram", flat, positive, scores, {"limit": BINS, "logits": 1}, counts
 
 
+def multilabel_cases(shape, dtype, rng):
+    """As `cases`. About three labels a row are set, and a tenth are ignored."""
+    classes, bins = shape[1], 16
+    scores = rng.integers(1, 16, shape).astype(dtype)
+    labels = np.where(rng.random(shape) < 0.1, -1, rng.random(shape) < 3 / (classes + 3))
+    y, p = (np.moveaxis(x, 1, 2).reshape(-1, classes).astype(float) for x in (labels, scores))
+    given, kept, is_set = (shape, labels.astype("float32"), scores), y >= 0, y == 1
+    common, rows = {"has_ignore": 1, "ignore": -1, "logits": 1}, kept.any(axis=1).sum()
+    ranks = np.argsort(np.argsort(np.where(kept, -p, 0), axis=1, kind="stable"), axis=1)
+    for top, settings, said in [
+        ("", {"pred_rule": THRESHOLD, "threshold": 7.5}, kept & (p > 7.5)),
+        ("Top", {"k": min(classes, 5)}, kept & (ranks < 5)),
+    ]:
+        settings = {**common, **settings, "limit": 2, "weight": 0.25}
+        table = np.stack([x.sum(axis=0) for x in (said & is_set, said, is_set)], axis=1)
+        yield f"CheckFlags {top}LabelCounts", *given, settings, np.append(kept.sum(), table)
+        out_of = np.maximum(0.75 * said.sum(axis=1) + 0.25 * is_set.sum(axis=1), 0.25)
+        total = ((said & is_set).sum(axis=1) / out_of).sum()
+        yield f"{top}SampleRatios", *given, settings, [total, rows]
+    if classes <= 1 << 16:
+        cells = 2 * (np.arange(classes) * bins + (p + 16) // 2) + y
+        counts = np.bincount(cells[kept].astype(int), minlength=2 * bins * classes)
+        yield "CheckFlagsAndScores LabelHistograms", *given, {**common, "limit": bins}, counts
+    # How many of each row's negatives and positives have each score, from the highest down.
+    bad, good = (
+        np.stack([((y == x) & (p == s)).sum(axis=1) for s in range(15, 0, -1)]) for x in (0, 1)
+    )
+    wrong, right = bad.cumsum(axis=0), good.cumsum(axis=0)
+    pairs, losses = wrong[-1] * right[-1], (good * (wrong - bad / 2)).sum(axis=0)
+    precisions = (good * right / np.maximum(right + wrong, 1)).sum(axis=0) / np.maximum(
+        right[-1], 1
+    )
+    areas = 1 - losses[pairs > 0] / pairs[pairs > 0]
+    yield "SampleRanks", *given, common, [areas.sum(), len(areas), precisions.sum(), rows]
+
+
 def check(options):
     cp.cuda.set_allocator(None)  # a pool would hide a small overrun from compute-sanitizer
     shapes = [(3, 2, 1), (300, 10, 1), (2, 20001, 1), (2, 70, 45), (5, 2500, 3), (4200, 7, 1)]
@@ -130,7 +179,8 @@ def check(options):
     rng, wrong, count = np.random.default_rng(0), [], 0
     for dtype in options.types:
         for shape in shapes:
-            for names, layout, labels, preds, settings, expected in cases(shape, dtype, rng):
+            both = itertools.chain(cases(shape, dtype, rng), multilabel_cases(shape, dtype, rng))
+            for names, layout, labels, preds, settings, expected in both:
                 arrays, results = (cp.asarray(labels), cp.asarray(preds)), []
                 for _ in range(2):
                     metric = Metric(names, len(expected), layout, *arrays, **settings)

@@ -1,6 +1,7 @@
 """Microseconds for one metric update, with the final get() counted."""
 
 import importlib.util
+import itertools
 import time
 import warnings
 
@@ -10,7 +11,7 @@ import mxnet as mx
 import numpy as np
 from estimator import metrics
 
-# name: (class in mx.metric, its arguments, the kind of data)
+# name: (class, its arguments, the kind of data)
 KINDS = {
     "Accuracy": ("Accuracy", {}, "classes"),
     "Top-5": ("TopKAccuracy", {"top_k": 5}, "classes"),
@@ -24,6 +25,33 @@ KINDS = {
     "MAE": ("MAE", {}, "reals"),
     "MSE": ("MSE", {}, "reals"),
     "RMSE": ("RMSE", {}, "reals"),
+}
+MULTILABEL = {"multilabel": True, "average": "macro"}
+# What MXNet lacks: as in KINDS, and then the batch and the width
+NEW = {
+    "Accuracy, padded": ("Accuracy", {"ignore_label": -1}, "padded", 1024, 50),
+    "IoU": ("IoU", {"ignore_label": -1}, "padded", 16384, 21),
+    "Precision, each class": ("Precision", {"average": None}, "classes", 256, 100),
+    "Precision, multi-label": ("Precision", MULTILABEL, "flags", 256, 80),
+    "Recall, multi-label": ("Recall", MULTILABEL, "flags", 256, 80),
+    "Fbeta, multi-label": ("Fbeta", MULTILABEL, "flags", 256, 80),
+    "AUC, multi-label": ("AUC", MULTILABEL, "flags", 256, 80),
+    "AveragePrecision": ("AveragePrecision", {}, "bits", 1024, 1),
+    "AveragePrecision, multi-label": ("AveragePrecision", MULTILABEL, "flags", 256, 80),
+    "Precision at 10": (
+        "Precision",
+        {**MULTILABEL, "average": "samples", "top_k": 10},
+        "flags",
+        64,
+        1000,
+    ),
+    "Recall at 10": (
+        "Recall",
+        {**MULTILABEL, "average": "samples", "top_k": 10},
+        "flags",
+        64,
+        1000,
+    ),
 }
 # (name, batch, width): the least ratio to MXNet
 TARGETS = {
@@ -46,6 +74,7 @@ TARGETS = {
 MEMORY_BOUND = ("Accuracy", 1024, 8192)  # at most 1.3 times one pass of numpy.max
 SWEEP = [(16, 10), (33, 17), (127, 101), (64, 1001), (1024, 10), (511, 2049), (16, 8192)]
 SECONDS_A_ROUND = 0.05
+EPOCH = 100  # updates to a read, for the metrics in NEW: some reads cost as much as many updates
 SHORT_PASS = 30  # updates of a new metric, which is then read
 
 
@@ -55,12 +84,18 @@ def data(kind, batch, width):
     if kind == "reals":
         labels = rng.randn(batch, width).astype("float32")
         return labels, labels + rng.randn(batch, width).astype("float32")
+    if kind in ("flags", "bits"):
+        shape = (batch, width) if kind == "flags" else (batch,)
+        labels = (rng.rand(*shape) < 0.1).astype("float32")
+        return labels, (0.6 * rng.rand(*shape) + 0.3 * labels).astype("float32")
     labels, scores = rng.randint(width, size=batch), rng.rand(batch, width).astype("float32")
     scores[np.arange(batch), labels] += rng.rand(batch) < 0.8
+    if kind == "padded":
+        labels[rng.rand(batch) < 0.3] = -1
     return labels.astype("float32"), scores / scores.sum(axis=1, keepdims=True)
 
 
-def timer(update, reset=lambda: None, read=lambda: None):
+def timer(update, reset=lambda: None, read=lambda: None, updates=None):
     def run(count):
         reset()
         start = time.perf_counter()
@@ -69,15 +104,15 @@ def timer(update, reset=lambda: None, read=lambda: None):
         read()
         return (time.perf_counter() - start) / count
 
-    count = 3
-    for _ in range(2):
+    count = updates or 3
+    for _ in range(0 if updates else 2):
         count = max(3, min(int(SECONDS_A_ROUND / run(count)), 100 * count))
     return lambda: run(count) * 1e6
 
 
-def mxnet_timer(metric, labels, preds, context):
+def mxnet_timer(metric, labels, preds, context, updates=None):
     labels, preds = [mx.nd.array(labels, context)], [mx.nd.array(preds, context)]
-    return timer(lambda: metric.update(labels, preds), metric.reset, metric.get)
+    return timer(lambda: metric.update(labels, preds), metric.reset, metric.get, updates)
 
 
 def ignite_timer(name, labels, preds):
@@ -129,6 +164,54 @@ def torchmetrics_timer(name, labels, preds):
         name, (preds, labels)
     )
     return timer(lambda: metric.update(*arguments), metric.reset, metric.compute)
+
+
+def torchmetrics_timer_for_new(name, labels, preds):
+    import torch
+    import torchmetrics.classification as m
+    from torchmetrics import retrieval
+
+    width, quick = preds.shape[-1], {"validate_args": False}
+    padded = {"ignore_index": -1, **quick}
+    # Its areas keep every score, and sort them at the read.
+    metric = {
+        "Accuracy, padded": lambda: m.MulticlassAccuracy(width, average="micro", **padded),
+        "IoU": lambda: m.MulticlassJaccardIndex(width, **padded),
+        "Precision, each class": lambda: m.MulticlassPrecision(width, average=None, **quick),
+        "Precision, multi-label": lambda: m.MultilabelPrecision(width, **quick),
+        "Recall, multi-label": lambda: m.MultilabelRecall(width, **quick),
+        "Fbeta, multi-label": lambda: m.MultilabelF1Score(width, **quick),
+        "AUC, multi-label": lambda: m.MultilabelAUROC(width, **quick),
+        "AveragePrecision": lambda: m.BinaryAveragePrecision(**quick),
+        "AveragePrecision, multi-label": lambda: m.MultilabelAveragePrecision(width, **quick),
+        "Precision at 10": lambda: retrieval.RetrievalPrecision(top_k=10),
+        "Recall at 10": lambda: retrieval.RetrievalRecall(top_k=10),
+    }[name]().to(preds.device)
+    if not name.endswith("at 10"):
+        return timer(lambda: metric.update(preds, labels), metric.reset, metric.compute, EPOCH)
+    rows = torch.arange(len(preds), device=preds.device)[:, None].expand_as(preds)
+    firsts = itertools.count(0, len(preds))  # each batch brings new queries
+    return timer(
+        lambda: metric.update(preds, labels, rows + next(firsts)),
+        metric.reset,
+        metric.compute,
+        EPOCH,
+    )
+
+
+def measure_new(name, context, rounds):
+    cls, arguments, *drawn = NEW[name]
+    labels, preds = data(*drawn)
+    timers = {
+        "ours": mxnet_timer(getattr(metrics, cls)(**arguments), labels, preds, context, EPOCH)
+    }
+    if importlib.util.find_spec("torchmetrics"):
+        import torch
+
+        device = "cuda" if context.device_type == "gpu" else "cpu"
+        tensors = torch.tensor(labels.tolist()).long(), torch.tensor(preds.tolist())
+        timers["torchmetrics"] = torchmetrics_timer_for_new(name, *(x.to(device) for x in tensors))
+    return common.interleaved(timers, rounds)
 
 
 RIVALS = {"ignite": ignite_timer, "torchmetrics": torchmetrics_timer}
@@ -235,6 +318,14 @@ def main():
                 targets.check(
                     times["ours"] <= 1.3 * times["numpy.max"], f"{point} is behind memory"
                 )
+    print()
+    common.header("Metric that MXNet lacks", "Batch x width", "ours", "torchmetrics")
+    for name, (*_, batch, width) in NEW.items():
+        times = measure_new(name, context, options.rounds)
+        cells = [f"{times[who]:,.1f}" if who in times else "" for who in ("ours", "torchmetrics")]
+        common.row(name, f"{batch} x {width}", *cells)
+        if "torchmetrics" in times and options.context == "cpu":
+            targets.check(times["ours"] < times["torchmetrics"], f"{name} is behind torchmetrics")
     if options.chart:
         draw(results, options.chart)
     targets.finish()
