@@ -24,6 +24,10 @@ cdef extern from "simd.h" nogil:
             const double*, const double*, int64_t, double, double, double*
         ) noexcept nogil
         double (*sum_exp)(const double*, int64_t, double) noexcept nogil
+        int64_t (*count_non_flags)(const double*, int64_t, double) noexcept nogil
+        void (*count_flags)(
+            const double*, const double*, int64_t, double, double, double*, int64_t*
+        ) noexcept nogil
 
     int supported_loops(const Loops** out)
 

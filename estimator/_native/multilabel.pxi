@@ -1,5 +1,6 @@
 # The kernels for samples that have a label of 0 or 1 for every class. They build on kernels.pxi.
 
+from libc.math cimport NAN
 from libc.stdlib cimport qsort
 
 
@@ -12,15 +13,12 @@ cdef bint are_flags(Work* w) noexcept nogil:
     cdef Plan plan = w.plan[0]
     cdef double[BLOCK] block
     cdef const double* labels
-    cdef double others, ignore = plan.ignore if plan.has_ignore else 0
+    cdef double ignore = plan.ignore if plan.has_ignore else 0
     cdef int64_t i, n, start = 0, size = w.rows * plan.classes
     while start < size:
         n = min(<int64_t>BLOCK, size - start)
         labels = widened(w, &w.label, start, 1, n, block)
-        others = 0
-        for i in range(n):  # without a branch, which random labels would defeat
-            others += (labels[i] != 0) & (labels[i] != 1) & (labels[i] != ignore)
-        for i in range(n if others else 0):
+        for i in range(n if w.loops.count_non_flags(labels, n, ignore) else 0):
             if not (labels[i] == 0 or labels[i] == 1 or is_ignored(&plan, labels[i])):
                 fail(w, BAD_LABEL, labels[i])
                 return False
@@ -87,25 +85,15 @@ cdef inline Picked pick(Work* w, int64_t row, double* table) noexcept nogil:
     cdef const double* labels = wide_row(w, &w.label, row, w.scratch)
     cdef const double* scores = wide_row(w, &w.pred, row, w.scratch + n)
     cdef int32_t* best = <int32_t*>(w.scratch + 2 * n)
-    cdef Picked counts = Picked(0, 0, 0, 0)
-    cdef bint kept, is_set, said, outside = False
-    for i in range(n):
-        kept = not is_ignored(&plan, labels[i])
-        is_set = kept & (labels[i] == 1)
-        counts.entries += kept
-        counts.labelled += is_set
-        if table != NULL:
-            table[3 * i + 2] += is_set
-        if plan.pred_rule == THRESHOLD:
-            said = kept & (scores[i] > plan.threshold)
-            outside |= kept & ((scores[i] < 0) | (scores[i] > 1))
-            counts.hits += said & is_set
-            counts.predicted += said
-            if table != NULL:
-                table[3 * i] += said & is_set
-                table[3 * i + 1] += said
-    w.sums.notice |= outside and not plan.logits
-    if plan.pred_rule == ARGMAX:
+    cdef int64_t[5] out
+    cdef bint is_set, by_rank = plan.pred_rule == ARGMAX
+    cdef double threshold = INFINITY if by_rank else plan.threshold  # which no score is above
+    w.loops.count_flags(
+        labels, scores, n, threshold, plan.ignore if plan.has_ignore else NAN, table, out
+    )
+    cdef Picked counts = Picked(out[0], out[1], out[2], out[3])
+    w.sums.notice |= out[4] > 0 and not (plan.logits or by_rank)
+    if by_rank:
         counts.predicted = best_classes(&plan, labels, scores, best)
         for i in range(counts.predicted):
             is_set = labels[best[i]] == 1

@@ -32,6 +32,13 @@ typedef struct {
                      double *out);
     /* The sum of exp(x - top), where no x exceeds top. */
     double (*sum_exp)(const double *x, int64_t n, double top);
+    /* How many of x are none of 0, 1 and `other`. */
+    int64_t (*count_non_flags)(const double *x, int64_t n, double other);
+    /* Predict the scores above `threshold`, leaving out labels that are `ignore` or NaN. out = the
+       counts of hits, predictions, labels of 1, entries, and scores outside 0 to 1. The first
+       three are also added to each class's three in `table`, unless that is NULL. */
+    void (*count_flags)(const double *labels, const double *scores, int64_t n, double threshold,
+                        double ignore, double *table, int64_t *out);
 } Loops;
 
 static inline float float_from_bits(uint32_t bits) {

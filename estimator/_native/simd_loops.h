@@ -140,12 +140,37 @@ LOOP(void, products)(const double *x, const double *y, int64_t n, double x0, dou
     out[2] = xy;
 }
 
+LOOP(int64_t, count_non_flags)(const double *x, int64_t n, double other) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < n; i++) count += (x[i] != 0) & (x[i] != 1) & (x[i] != other);
+    return count;
+}
+
+LOOP(void, count_flags)(const double *labels, const double *scores, int64_t n, double threshold,
+                        double ignore, double *restrict table, int64_t *out) {
+    int64_t hits = 0, predicted = 0, labelled = 0, entries = 0, outside = 0;
+    for (int64_t i = 0; i < n; i++) {
+        const int64_t kept = (labels[i] != ignore) & (labels[i] == labels[i]);
+        const int64_t said = kept & (scores[i] > threshold), is_set = kept & (labels[i] == 1);
+        hits += said & is_set, predicted += said, labelled += is_set, entries += kept;
+        outside += kept & ((scores[i] < 0) | (scores[i] > 1));
+    }
+    out[0] = hits, out[1] = predicted, out[2] = labelled, out[3] = entries, out[4] = outside;
+    if (!table) return;
+    for (int64_t i = 0; i < n; i++) {
+        const double kept = (labels[i] != ignore) & (labels[i] == labels[i]) ? 1 : 0;
+        const double said = scores[i] > threshold ? kept : 0, is_set = labels[i] == 1 ? kept : 0;
+        table[3 * i] += said * is_set, table[3 * i + 1] += said, table[3 * i + 2] += is_set;
+    }
+}
+
 #define ENTRY(loop) .loop = SIMD_JOIN(loop, ISA)
 static const Loops SIMD_JOIN(loops, ISA) = {
     .name = SIMD_QUOTE(ISA),
     ENTRY(widen), ENTRY(hits_f32), ENTRY(hits_f64), ENTRY(argmax_f32), ENTRY(argmax_f64),
     ENTRY(any_negative), ENTRY(sum), ENTRY(absolute_error), ENTRY(squared_error),
     ENTRY(absolute_error_f32), ENTRY(squared_error_f32), ENTRY(products), ENTRY(sum_exp),
+    ENTRY(count_non_flags), ENTRY(count_flags),
 };
 
 #undef ENTRY

@@ -24,8 +24,8 @@ class MultiLabel(ReadsLabels, Pooled):
     def _check_settings(self) -> None:
         if self._by_sample and not self.multilabel:
             raise ValueError(
-                "average='samples' is for samples with several labels each. Pass multilabel=True, "
-                "or choose another average."
+                "average is 'samples', but must be another where each sample has one label. "
+                "For several, pass multilabel=True."
             )
 
     def _columns(self, kernel: Kernel, label: Shape, pred: Shape) -> Plan:

@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 import sklearn.metrics as sk
 
-from estimator import metrics
+from estimator import CheckpointHandler, description, metrics
 
 from support import build, loader
 
@@ -206,8 +206,8 @@ def test_a_bad_value_leaves_its_batch_out(route, kind, average):
     ("kind", "options", "message"),
     [
         (metrics.Precision, {"multilabel": True}, "set average to one of 'micro'"),
-        (metrics.Recall, {"average": "samples"}, "Pass multilabel=True"),
-        (metrics.AUC, {"average": "samples"}, "Pass multilabel=True"),
+        (metrics.Recall, {"average": "samples"}, "pass multilabel=True"),
+        (metrics.AUC, {"average": "samples"}, "pass multilabel=True"),
         (metrics.AUC, {"average": "binary"}, "must be one of"),
         (metrics.Recall, {"top_k": 3}, "Pass multilabel=True"),
         (metrics.Recall, {"top_k": 0}, "at least 1"),
@@ -244,15 +244,41 @@ def test_a_run_on_two_contexts_records_each_class():
         metrics.Recall(multilabel=True, average=None, from_logits=True),
         metrics.AveragePrecision(multilabel=True, average="samples", from_logits=True),
     ]
-    contexts = [mx.cpu(0), mx.cpu(1)]
     loss = mx.gluon.loss.SigmoidBinaryCrossEntropyLoss()
     net = mx.gluon.nn.Dense(3)
-    est = build(net=net, loss=loss, train_metrics=given, context=contexts)
+    est = build(net=net, loss=loss, train_metrics=given, contexts=2)
     data = loader(scores, labels, batch_size=16)
     history = est.fit(data, data, epochs=1)
+    assert not any("recall" in line for line in est.lines)
     logits = net(mx.nd.array(scores)).asnumpy()
     assert_close(
         history["validation recall"][-1], sk.recall_score(labels, logits > 0, average=None)
     )
     expected = sk.average_precision_score(labels, logits, average="samples")
     assert_close(history["validation average_precision"][-1], expected)
+
+
+def test_a_description_and_a_resume_keep_the_settings_and_the_sums(tmp_path):
+    labels, scores = drawn(40, 3)
+
+    def fitted(folder, **limit):
+        given = [
+            metrics.IoU(multilabel=True, average=None, from_logits=True, ignore_label=-1),
+            metrics.Recall(multilabel=True, average="samples", top_k=2),
+            metrics.AUC(multilabel=True, average=None, from_logits=True),
+        ]
+        loss = mx.gluon.loss.SigmoidBinaryCrossEntropyLoss()
+        est = build(net=mx.gluon.nn.Dense(3), loss=loss, train_metrics=given)
+        saver = CheckpointHandler(str(folder), batch_period=1, resume_from_checkpoint=True)
+        est.fit(loader(scores, labels, batch_size=8), event_handlers=[saver], **limit)
+        return est
+
+    whole = fitted(tmp_path / "whole", batches=4)
+    fitted(tmp_path / "broken", batches=2)
+    resumed = fitted(tmp_path / "broken", batches=4)
+    rebuilt, _ = description.rebuild(description.describe(whole), whole.net, whole.loss)
+    for index in range(3):
+        first, second, third = (x.train_metrics[index] for x in (whole, resumed, rebuilt))
+        assert first.state_dict() == second.state_dict()
+        assert first.num_inst == (32 if index == 1 else 96)
+        assert first._identity() == third._identity()
