@@ -222,9 +222,16 @@ cdef inline double class_of(Work* w, View* view, Rule rule, int64_t row) noexcep
 
 cdef int64_t classes_named(Work* w, View* view, int64_t limit, Fault fault) noexcept nogil:
     """One more than the greatest index in `view`, or 0 after recording a bad one."""
+    if w.plan.has_ignore:  # a constant gives each case a loop of its own
+        return classes_in_rows(w, view, limit, fault, True)
+    return classes_in_rows(w, view, limit, fault, False)
+
+
+cdef inline int64_t classes_in_rows(
+    Work* w, View* view, int64_t limit, Fault fault, bint may_skip
+) noexcept nogil:
     cdef int64_t row
     cdef double value, greatest = 0
-    cdef bint may_skip = w.plan.has_ignore  # a local, so that the test leaves the loop
     for row in range(w.rows):
         if may_skip and skips(w, row):
             continue
@@ -387,8 +394,8 @@ cdef inline int64_t cell(int64_t label, int64_t pred) noexcept nogil:
 
 
 cdef void class_counts(Work* w) noexcept nogil:
-    cdef int64_t row, label, pred, side = classes_named(w, &w.label, w.plan.limit, BAD_LABEL)
-    cdef bint matrix = w.plan.kernel == CONFUSION, may_skip = w.plan.has_ignore
+    cdef int64_t pred, side = classes_named(w, &w.label, w.plan.limit, BAD_LABEL)
+    cdef bint matrix = w.plan.kernel == CONFUSION
     if not side:
         return
     if w.plan.pred_rule == INDEX:
@@ -401,6 +408,16 @@ cdef void class_counts(Work* w) noexcept nogil:
     cdef double* sums = room(w, side * side if matrix else 3 * side)
     if sums == NULL:
         return
+    if w.plan.has_ignore:
+        count_rows(w, sums, side, matrix, True)
+    else:
+        count_rows(w, sums, side, matrix, False)
+
+
+cdef inline void count_rows(
+    Work* w, double* sums, int64_t side, bint matrix, bint may_skip
+) noexcept nogil:
+    cdef int64_t row, label, pred
     for row in range(w.rows):
         if may_skip and skips(w, row):
             continue

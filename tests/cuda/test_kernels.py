@@ -120,8 +120,9 @@ def outcome(name, context, batches):
             metric.get()
         except ValueError as raised:
             error = str(raised)
+        value = metric.get()[1]
     notices = [str(each.message) for each in caught if each.category is UserWarning]
-    return error, notices, metric.num_inst, metric.get()[1]
+    return error, notices, metric.num_inst, value
 
 
 def assert_as_on_host(name, batches):
