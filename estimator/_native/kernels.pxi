@@ -410,8 +410,36 @@ cdef void class_counts(Work* w) noexcept nogil:
         return
     if w.plan.has_ignore:
         count_rows(w, sums, side, matrix, True)
+    elif w.plan.pred_rule == THRESHOLD:
+        count_above(w, sums, matrix)
     else:
         count_rows(w, sums, side, matrix, False)
+
+
+cdef inline void add_count(
+    double* sums, bint matrix, int64_t label, int64_t pred, double count
+) noexcept nogil:
+    if matrix:
+        sums[cell(label, pred)] += count
+    else:
+        sums[3 * label] += count * (label == pred)
+        sums[3 * pred + 1] += count
+        sums[3 * label + 2] += count
+
+
+cdef void count_above(Work* w, double* sums, bint matrix) noexcept nogil:
+    """Two classes have so few counts that they can stay in registers."""
+    cdef int64_t row, label, said, ones = 0, predicted = 0, both = 0
+    for row in range(w.rows):
+        label = value_at(w, &w.label, row) == 1
+        said = is_above(w, value_at(w, &w.pred, row))
+        ones += label
+        predicted += said
+        both += label & said
+    add_count(sums, matrix, 0, 0, w.rows - ones - predicted + both)
+    add_count(sums, matrix, 0, 1, predicted - both)
+    add_count(sums, matrix, 1, 0, ones - both)
+    add_count(sums, matrix, 1, 1, both)
 
 
 cdef inline void count_rows(
@@ -424,12 +452,7 @@ cdef inline void count_rows(
         # Clamped, in case memory shared with numpy or another process changes under us.
         label = within(value_at(w, &w.label, row), side)
         pred = within(class_of(w, &w.pred, w.plan.pred_rule, row), side)
-        if matrix:
-            sums[cell(label, pred)] += 1
-        else:
-            sums[3 * label] += label == pred
-            sums[3 * pred + 1] += 1
-            sums[3 * label + 2] += 1
+        add_count(sums, matrix, label, pred, 1)
 
 
 cdef inline int64_t within(double index, int64_t size) noexcept nogil:
