@@ -88,7 +88,7 @@ class BatchProcessor:
             )
         else:
             pred, loss = plain()
-        zero_idle_gradients(estimator.trainer, data)
+        zero_idle_gradients(estimator, data)
         return data, label, pred, loss
 
     def evaluate_batch(self, estimator: Estimator, val_batch: Batch, batch_axis: int = 0) -> Result:

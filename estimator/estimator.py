@@ -22,10 +22,11 @@ from ._loop.fit import fit
 from ._loop.lockstep import lockstep_for
 from ._loop.predict import Prediction, Predictor
 from ._mxnet import Batch, Block, Context, Data, Handler, Metric, Trainer, generators, mx, trainers
-from ._mxnet.parameters import arrays_of, is_deferred, structural_names
+from ._mxnet.parameters import arrays_of, is_deferred, structural_names, trained_by, trainers_of
 from ._run import Dispatcher, Ending, Evaluation, Run, Stop, is_a, run_of
 from ._run.seeds import Seeds
 from ._run.tracker import apart_from, default_metrics, name_for_role, tracker_for
+from ._step import trainer_list
 from ._step.fields import batch_step_size
 from ._step.step import compute_gradients, infer_shapes
 from .batch_processor import BatchProcessor, Result
@@ -52,6 +53,13 @@ class _History:
         return run_of(estimator).history
 
 
+class _Trainers:
+    """Not a property, for the same reason."""
+
+    def __get__(self, estimator: Any, owner: type | None = None) -> tuple[Trainer, ...]:
+        return () if estimator is None else trainers_of(estimator)
+
+
 class _Logger(logging.Logger):
     """Each estimator has its own, so `logging` does not know to clear its cache of levels."""
 
@@ -69,7 +77,8 @@ class Estimator:
         train_metrics: A metric or a list. The default is the loss, and accuracy for softmax.
         val_metrics: Likewise, for validation. The default is a copy of `train_metrics`.
         initializer: For `net`.
-        trainer: A `gluon.Trainer`. The default is SGD with a learning rate of 0.001.
+        trainer: A `gluon.Trainer`, or a list of them with no parameter in common. The default is
+            SGD with a learning rate of 0.001.
         context: A device or a list. The default is the first GPU, or else the CPU.
         val_net: The block for validation and prediction, if it is not `net`.
         val_loss: The loss for validation, if it is not `loss`.
@@ -82,11 +91,15 @@ class Estimator:
     Attributes:
         history: That of the run under way, or of the last one, even if that raised.
         logger: Writes the estimator's and its handlers' lines to standard output.
+        trainer: The trainer, or the first of a list.
+        trainers: All of them, as a tuple.
     """
 
+    trainer: Trainer
     logger: Any = None
     fast_paths = True
     history = _History()
+    trainers = _Trainers()
     _seed_of_runs: int | None = None
 
     def __init__(
@@ -96,7 +109,7 @@ class Estimator:
         train_metrics: Metric | Iterable[Metric] | None = None,
         val_metrics: Metric | Iterable[Metric] | None = None,
         initializer: Any = None,
-        trainer: Trainer = None,
+        trainer: Trainer | Sequence[Trainer] = None,
         context: Any = None,
         val_net: Block = None,
         val_loss: Block = None,
@@ -130,6 +143,9 @@ class Estimator:
             self._seed_of_runs = _checks.check_count("seed", seed, least=0)
             generators.seed_all(self._seed_of_runs)
         self._initialize(initializer)
+        if isinstance(trainer, (list, tuple)):
+            trainer_list.adopt(self, trainer)
+            trainer = trainer[0]
         self.trainer = self._check_trainer(trainer)
         self.batch_processor = self._check_batch_processor(batch_processor)
 
@@ -171,7 +187,7 @@ class Estimator:
         self.max_batch = _checks.check_period("batches", batches)
         self.batch_axis = batch_axis
         handlers = self._prepare_default_handlers(val_data, event_handlers)
-        outer, workers = run_of(self), workers_for(self.trainer)
+        outer, workers = run_of(self), workers_for(*trainers_of(self))
         run = self._run_state = Run(
             active=True,
             handlers=Dispatcher(self, handlers),
@@ -211,7 +227,7 @@ class Estimator:
             elif source.is_sharded:  # nothing else tells that the others are making this call too
                 workers = run.workers
             if source.is_sharded and not run.active:
-                workers = workers_for(self.trainer)
+                workers = workers_for(*trainers_of(self))
                 stack.enter_context(workers.joined(self.logger))
             stack.enter_context(self.__placement_checked(self.val_net))
             evaluation = Evaluation(name, batch_axis, workers)
@@ -283,7 +299,7 @@ class Estimator:
         """
         self.batch_axis = batch_axis
         update = update or GradientUpdateHandler()
-        update._prepare_trainer(self.trainer)
+        update._prepare_trainer(self)
         data, label, pred, loss = compute_gradients(self, batch, batch_axis)
         update.batch_end(self, batch=batch, pred=pred, label=label, loss=loss)
         return data, label, pred, loss
@@ -292,9 +308,9 @@ class Estimator:
         """The mean gradient of a batch over all devices, by structural name. No step is taken."""
         self.batch_axis = batch_axis
         infer_shapes(self, batch)
-        with trainers.gradients_set_aside(self.trainer, self.net):
+        with trainers.gradients_set_aside(trainers_of(self), self.net):
             size = batch_step_size(self, batch, compute_gradients(self, batch, batch_axis).loss)
-            return trainers.mean_gradients(structural_names(self.net), self.trainer, size)
+            return trainers.mean_gradients(structural_names(self.net), trainers_of(self), size)
 
     def load_checkpoint(
         self,
@@ -435,7 +451,7 @@ class Estimator:
         if type(self.batch_processor) is BatchProcessor and all(
             getattr(type(self), name) is getattr(Estimator, name) for name in methods
         ):
-            trained = set(trainers.parameters_of(self.trainer)) if net is self.net else None
+            trained = set(trained_by(trainers_of(self))) if net is self.net else None
             _checks.check_placement(net, self.context, exactly, among=trained)
         try:
             yield

@@ -82,7 +82,8 @@ def load(
             checkpoint.name,
         )
     saved.apply()
-    saved.apply_to_loss()
+    saved.apply_beside_net()
+    saved.apply_further_trainers()
     return checkpoint.name
 
 

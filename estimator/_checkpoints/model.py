@@ -12,8 +12,9 @@ from .._io import codec, params_file
 from .._io.npz import Archive
 from .._mxnet import Array, Context, Model, NDArray, Trainer, mx, trainers
 from .._mxnet.arrays import arrays_in
-from .._mxnet.parameters import own_parameters, structural_names, trainer_parameters
+from .._mxnet.parameters import all_parameters, structural_names, trainer_parameters, trainers_of
 from .._mxnet.values import put_weights
+from . import trainer_state
 from .store import ARRAYS, PARAMS, STATES, Checkpoint, Damaged
 
 
@@ -21,8 +22,15 @@ def manifest_entries(model: Model) -> dict[str, Any]:
     """What a manifest must tell, for the optimizer's state to find its parameters again."""
     return {
         "optimizer": type(model.trainer.optimizer).__name__,
-        "parameters": list(trainer_parameters(model)),
+        "parameters": list(trainer_parameters(model, model.trainer)),
     }
+
+
+def beside_net(model: Model) -> dict[str, Any]:
+    """What `load_checkpoint` loads that is not in MXNet's files: the loss's parameters, and with
+    several trainers, those that only the trainers know of."""
+    kinds = ("loss:", "other:") if len(trainers_of(model)) > 1 else ("loss:",)
+    return {name: p for name, p in all_parameters(model).items() if name.startswith(kinds)}
 
 
 class _Unpickler(pickle.Unpickler):
@@ -64,7 +72,9 @@ class SavedModel:
         if not self._own_format:
             self._refuse("architecture", self._weight_differences())
         self._indices: dict[int, int] | None = None
+        self._further = (checkpoint.manifest or {}).get("further_trainers", [])
         if with_optimizer:
+            self._refuse("optimizer", self._further_differences())
             self._states, self._optimizer = self._read_states()
             self._indices = self._match_optimizer()
 
@@ -75,23 +85,33 @@ class SavedModel:
         else:
             parameters = structural_names(net)
             values = params_file.load(self._params_path, self._entries)
-            put_weights(trainer, {parameters[name]: [x] for name, x in values.items()})
+            put_weights(
+                trainers_of(self._model), {parameters[name]: [x] for name, x in values.items()}
+            )
         if self._indices is not None:
             self._apply_optimizer(trainer, self._indices)
 
-    def apply_to_loss(self) -> None:
-        """Its parameters are not in MXNet's files. Those that this loss has too are loaded."""
+    def apply_further_trainers(self) -> None:
+        """Call this once all the weights are in place, for a trainer needs their shapes."""
+        if self._further and self._indices is not None:
+            with Archive(self._checkpoint.files[ARRAYS]) as arrays:
+                states = codec.decode(self._further, arrays, self._model.context)
+            for trainer, state in zip(trainers_of(self._model)[1:], states):
+                trainer_state.restore(self._model, trainer, state)
+
+    def apply_beside_net(self) -> None:
+        """Those of `beside_net` that the checkpoint has too are loaded."""
         manifest, model = self._checkpoint.manifest or {}, self._model
         saved = manifest.get("loss_weights") or (manifest.get("workers") or [{}])[0].get(
             "weights", {}
         )
-        parameters = own_parameters(model.net, model.loss)
-        if wanted := {k: x for k, x in saved.items() if k.startswith("loss:") and k in parameters}:
+        parameters = beside_net(model)
+        if wanted := {k: x for k, x in saved.items() if k in parameters}:
             with Archive(self._checkpoint.files[ARRAYS]) as arrays:
                 for name, values in codec.decode(wanted, arrays).items():
                     if not params_file.misfit(parameters[name], values[0].shape, values[0].dtype):
                         weights = {parameters[name]: list(map(params_file.as_mxnet, values))}
-                        put_weights(model.trainer, weights, masters=self._indices is None)
+                        put_weights(trainers_of(model), weights, masters=self._indices is None)
 
     def _refuse(self, what: str, differences: list[str]) -> None:
         if differences:
@@ -111,6 +131,16 @@ class SavedModel:
             elif misfit := params_file.misfit(parameters[name], entry.shape, entry.dtype):
                 differences.append(f"{name} {misfit}")
         return differences
+
+    def _further_differences(self) -> list[str]:
+        further = trainers_of(self._model)[1:]
+        if len(further) != len(self._further):
+            return [f"its number of trainers is {len(self._further) + 1}, not {len(further) + 1}"]
+        return [
+            f"for trainer[{index}], {difference}"
+            for index, (trainer, state) in enumerate(zip(further, self._further), 1)
+            for difference in trainer_state.differences(self._model, trainer, state)
+        ]
 
     def _read_states(self) -> tuple[dict[int, Any], Any]:
         path = self._checkpoint.files[STATES]
@@ -138,7 +168,7 @@ class SavedModel:
 
     def _match_optimizer(self) -> dict[int, int]:
         """From each index of the saved trainer to that of the same parameter in ours."""
-        names = list(trainer_parameters(self._model))
+        names = list(trainer_parameters(self._model, self._model.trainer))
         manifest = self._checkpoint.manifest
         saved = manifest["parameters"] if manifest else self._infer_order(names)
         differences = [f"only the trainer updates {name}" for name in names if name not in saved]

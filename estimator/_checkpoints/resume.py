@@ -11,9 +11,10 @@ import numpy as np
 from .._io import codec
 from .._io.npz import Archive
 from .._mxnet import Model
-from .._mxnet.parameters import trainer_parameters
+from .._mxnet.parameters import trainer_parameters, trainers_of
 from .._run import Limits, Position, Resume, Run
 from . import run_state, trainer_state
+from .also import Also
 from .lookup import Found, newest_usable
 from .model import SavedModel
 from .run_state import Script
@@ -55,9 +56,14 @@ def resume(model: Model, run: Run, found: Found, by_name: Position, script: Scri
             state = codec.decode(workers[run.workers.rank % len(workers)], arrays, model.context)
             if not run.workers.is_first:
                 state["weights"] = _trained(model, workers[0]["weights"], arrays) | state["weights"]
-        run.resume = _ExactResume(model, run, found.saved, state)
+        script.also.check_fit(model, state.get("also", {}))  # before anything is changed
+        run.resume = _ExactResume(model, run, found.saved, state, script.also)
     else:
         found.saved.apply()
+        if len(trainers_of(model)) > 1:
+            found.saved.apply_beside_net()
+            found.saved.apply_further_trainers()
+        script.also.warn_of_gaps({})
         run.position, run.resume = by_name, Resume(has_checkpoint=run.active)
     trainer_state.warn_of_edits(model, run, script.optimizer, state.get("scripts_settings"))
     trainer_state.warn_of_losses(model, state.get("trainers", {}).get("trainer"))
@@ -67,16 +73,23 @@ def resume(model: Model, run: Run, found: Found, by_name: Position, script: Scri
 class _ExactResume(Resume):
     """The model and the position are restored at once, and the rest when the data is in place."""
 
-    def __init__(self, model: Model, run: Run, saved: SavedModel, state: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Model, run: Run, saved: SavedModel, state: dict[str, Any], also: Also
+    ) -> None:
         super().__init__(has_checkpoint=True)
         self._model, self._run, self._saved, self._state = model, run, saved, state
+        self._also = also
         self._restore_model()
         run_state.restore_position(run, state)
 
     def begin(self) -> None:
+        self._also.warn_of_gaps(
+            self._state.get("also", {})
+        )  # every handler has named its own by now
         run_state.restore_data(self._run, self._state)
         if self._run.position.batch_in_epoch:  # a handler may stop before the epoch goes on
             run_state.restore_handlers(self._run, self._state)
+            self._also.restore(self._model, self._state.get("also", {}))
         else:
             self.finish()
 
@@ -86,11 +99,13 @@ class _ExactResume(Resume):
         if run.position.batch_in_epoch:
             self._restore_model()  # again, for epoch_begin has now been called twice for this epoch
             run.seeds.reseed_after_batch(run.position)
-        run_state.restore_rest(self._model, run, self._state)
+        run_state.restore_rest(self._model, run, self._state, self._also)
 
     def _restore_model(self) -> None:
         self._saved.apply()
         run_state.restore_model(self._model, self._state)
+        self._saved.apply_further_trainers()
+        run_state.restore_trainers(self._model, self._state)
 
 
 def _trained(model: Model, weights: dict[str, Any], arrays: Any) -> dict[str, Any]:

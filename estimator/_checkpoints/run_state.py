@@ -21,24 +21,25 @@ from .._distributed.workers import Workers
 from .._io import params_file
 from .._io.codec import can_encode
 from .._mxnet import Handler, Metric, Model, generators, trainers
-from .._mxnet.arrays import assign
 from .._mxnet.parameters import (
     all_parameters,
     apply_settings,
     arrays_of,
     gradients_of,
-    own_parameters,
     settings_of,
     structural_names,
     trainer_parameters,
+    trainers_of,
 )
-from .._mxnet.values import distinct_values, put_weights
+from .._mxnet.values import distinct_values, put_gradients, put_weights
 from .._run import Ending, Position, Run, Stop, traits_of
 from ..data import _format1
 from ..data._batches import source_of
 from ..data._source import Source
 from ..metrics._base import Compiled, saved_state
 from . import trainer_state
+from .also import Also
+from .model import beside_net
 
 Settings = dict[str, dict[str, Any]]  # by parameter
 
@@ -50,11 +51,12 @@ class Script:
     parameters: Settings
     optimizer: trainer_state.Settings
     updates: dict[Any, int]  # that each of the other trainers had taken
+    also: Also = dataclasses.field(default_factory=Also)
 
     @classmethod
     def of(cls, model: Model, run: Run) -> Script:
         updates = {x: trainers.updates_taken(x) for x in trainer_state.other_trainers(model, run)}
-        return cls(parameter_settings(model), trainers.settings(model.trainer), updates)
+        return cls(parameter_settings(model), trainer_state.settings(model), updates)
 
 
 def capture(model: Model, run: Run, script: Script) -> dict[str, Any]:
@@ -65,15 +67,16 @@ def capture(model: Model, run: Run, script: Script) -> dict[str, Any]:
         "random": generators.host_state(),
         "data": run.source.state_dict(run.position.batch_in_epoch),
         "validation_data": [source.state_dict() for source in validation_sources(run)],
-        "settings": trainers.settings(model.trainer),  # a later handler may have changed them
+        "settings": trainer_state.settings(model),  # a later handler may have changed them
         "parameters": _parameter_changes(model, run, script.parameters),
         "scripts_settings": script.optimizer,
         "trainers": _saveable(
             {
                 "trainer": trainer_state.capture_own(model),
-                **trainer_state.capture_others(model, run, script.updates),
+                **trainer_state.capture_others(model, run, script.updates, script.also.trainers()),
             }
         ),
+        **({"also": _saveable(script.also.capture(model))} if script.also else {}),
         "metrics": {name: _metric_state(metric) for name, metric in _metrics(model, run)},
         "handlers": _saveable({name: each.state_dict() for name, each in _stateful(run)}),
     }
@@ -108,8 +111,7 @@ def capture_weights(
 
 
 def loss_weights(model: Model) -> dict[str, list[np.ndarray]]:
-    parameters = own_parameters(model.net, model.loss).items()
-    own = {name: p for name, p in parameters if name.startswith("loss:") and arrays_of(p)}
+    own = {name: p for name, p in beside_net(model).items() if arrays_of(p)}
     return {name: [x.asnumpy() for x in distinct_values(p)] for name, p in own.items()}
 
 
@@ -149,14 +151,15 @@ def restore_model(model: Model, state: dict[str, Any]) -> None:
     for name, arrays in state["weights"].items():
         if len(arrays) == 1 or len(arrays) == len(model.context) or name not in in_file:
             weights[parameters[name]] = [params_file.as_mxnet(array) for array in arrays]
-    put_weights(model.trainer, weights, masters=False)
+    put_weights(trainers_of(model), weights, masters=False)
     for name, settings in state["parameters"].items():
         apply_settings(parameters[name], settings)
-        saved, grads = settings.get("gradients", ()), gradients_of(parameters[name])
-        for index, grad in enumerate(grads[: len(saved)]):  # with fewer devices, each takes several
-            first, *others = (x.as_in_context(grad.context) for x in saved[index :: len(grads)])
-            assign(grad, sum(others, first))
-    trainers.set_settings(model.trainer, state["settings"])
+        put_gradients(parameters[name], settings.get("gradients", ()))
+
+
+def restore_trainers(model: Model, state: dict[str, Any]) -> None:
+    """What has changed since the handler's turn, or is not in `.states`."""
+    trainer_state.set_settings(model, state["settings"])
     if own := state.get("trainers", {}).get("trainer"):
         trainer_state.restore_own(model, own)
 
@@ -168,7 +171,7 @@ def restore_handlers(run: Run, state: dict[str, Any]) -> None:
     run.handlers.state_restored(run)
 
 
-def restore_rest(model: Model, run: Run, state: dict[str, Any]) -> None:
+def restore_rest(model: Model, run: Run, state: dict[str, Any], also: Also) -> None:
     for name, metric in _metrics(model, run):
         saved = state["metrics"].get(name)
         if saved is None:
@@ -181,7 +184,8 @@ def restore_rest(model: Model, run: Run, state: dict[str, Any]) -> None:
             metric.reset()  # the first worker has everyone's counts, and they are merged again
     restore_handlers(run, state)
     others = {name: x for name, x in state.get("trainers", {}).items() if name != "trainer"}
-    trainer_state.restore_others(model, run, others)
+    also.restore(model, state.get("also", {}))
+    trainer_state.restore_others(model, run, others, also.trainers())
     for name, sampler in _samplers(run):
         if name in state.get("samplers", ()):  # format 1
             sampler.load_state_dict(state["samplers"][name])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 from collections import deque
+from collections.abc import Container
 from contextlib import suppress
 from itertools import islice
 from types import ModuleType
@@ -14,7 +15,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from .._checks import is_from_package, warn
 from .._io.params_file import misfit
 from .._mxnet import Model, Trainer, mx, trainers
-from .._mxnet.parameters import arrays_of, trainer_of, trainer_parameters
+from .._mxnet.parameters import arrays_of, trained_by, trainer_of, trainer_parameters, trainers_of
 from .._mxnet.values import distinct_values, put_weights
 from .._run import Run, is_ours, traits_of
 
@@ -29,8 +30,8 @@ _NOT_SEARCHED = (type, ModuleType, logging.Logger)
 
 
 def capture_own(model: Model) -> dict[str, Any]:
-    """Of the estimator's trainer. MXNet saves the first device's state alone."""
-    trainer, names = model.trainer, list(trainer_parameters(model))
+    """Of the estimator's first trainer. MXNet saves the first device's state alone."""
+    trainer, names = model.trainer, list(trainer_parameters(model, model.trainer))
     scheduler = trainer.optimizer.lr_scheduler
     return {
         "devices": _states_by_device(trainer, names)[1:],
@@ -39,7 +40,9 @@ def capture_own(model: Model) -> dict[str, Any]:
 
 
 def restore_own(model: Model, state: dict[str, Any]) -> None:
-    _set_other_devices(model.trainer, list(trainer_parameters(model)), state["devices"])
+    _set_other_devices(
+        model.trainer, list(trainer_parameters(model, model.trainer)), state["devices"]
+    )
 
 
 def _states_by_device(trainer: Trainer, names: list[str]) -> list[dict[str, Any]]:
@@ -71,7 +74,7 @@ def other_trainers(model: Model, run: Run) -> list[Trainer]:
             members = [x for x in _members(value) if id(x) not in seen]
             seen.update(map(id, members))
             queue += members
-    return [each for each in dict.fromkeys(found) if each not in (None, model.trainer)]
+    return [each for each in dict.fromkeys(found) if each not in (None, *trainers_of(model))]
 
 
 def _members(value: Any) -> list[Any]:
@@ -90,36 +93,79 @@ def _members(value: Any) -> list[Any]:
     return [each for each in members if not isinstance(each, (str, int, float, type(None)))]
 
 
-def capture_others(model: Model, run: Run, updates_before: dict[Trainer, int]) -> dict[str, Any]:
+def capture(model: Model, trainer: Trainer, saved_elsewhere: Container[Any] = ()) -> dict[str, Any]:
+    """All of a trainer that `.states` does not hold, with any weights that only it knows of."""
+    parameters = trainer_parameters(model, trainer)
+    names, scheduler = list(parameters), trainer.optimizer.lr_scheduler
+    foreign = {n: p for n, p in parameters.items() if n.startswith("other:") and arrays_of(p)}
+    counts = trainers.update_counts(trainer.optimizer)
+    return {
+        "optimizer": type(trainer.optimizer).__name__,
+        "scheduler": scheduler and type(scheduler).__name__,
+        "parameters": names,
+        "devices": _states_by_device(trainer, names),
+        "counts": [{names[index]: count for index, count in each.items()} for each in counts],
+        "settings": trainers.settings(trainer),
+        "weights": {n: distinct_values(p) for n, p in foreign.items() if p not in saved_elsewhere},
+        "shapes": {name: list(p.shape) for name, p in foreign.items()},
+    }
+
+
+def differences(model: Model, trainer: Trainer, state: dict[str, Any]) -> list[str]:
+    """Why `state`, which need not be decoded, cannot be this trainer's."""
+    parameters, saved = trainer_parameters(model, trainer), set(state["parameters"])
+    if (kind := type(trainer.optimizer).__name__) != state["optimizer"]:
+        return [f"the file has {state['optimizer']}, and the trainer has {kind}"]
+    found = [f"only the trainer updates {name}" for name in parameters if name not in saved]
+    found += [f"only the file updates {name}" for name in sorted(saved - parameters.keys())]
+    shapes = () if found else state["shapes"].items()
+    faults = {name: misfit(parameters[name], tuple(shape)) for name, shape in shapes}
+    return found + [f"{name} {fault}" for name, fault in faults.items() if fault]
+
+
+def restore(model: Model, trainer: Trainer, state: dict[str, Any]) -> None:
+    parameters = trainer_parameters(model, trainer)
+    names, scheduler = list(parameters), trainer.optimizer.lr_scheduler
+    put_weights(trainer, {parameters[name]: x for name, x in state["weights"].items()})
+    if any(state["counts"]) or trainers.updates_taken(trainer):  # or else its turn is yet to come
+        trainers.start_unseen(trainer)
+        first, *others = state["devices"] or [{}]
+        counts = [_by_index(names, each) for each in state["counts"]]
+        trainers.set_states(trainer, _by_index(names, first), counts)
+        _set_other_devices(trainer, names, others)
+    trainers.set_settings(trainer, state["settings"])
+    if state.get("scheduler") not in (None, type(scheduler).__name__):
+        warn(
+            f"The checkpoint's {state['optimizer']} over {', '.join(names[:3])} had a "
+            f"{state['scheduler']}, which this one lacks. Only the first trainer's scheduler is "
+            "made anew from a checkpoint, so create this trainer with its scheduler.",
+            RuntimeWarning,
+        )
+
+
+def capture_listed(model: Model) -> list[dict[str, Any]]:
+    """Of the estimator's trainers after the first. Their weights are saved with the model's."""
+    further = trainers_of(model)[1:]
+    return [capture(model, trainer, set(trained_by(further))) for trainer in further]
+
+
+def capture_others(
+    model: Model, run: Run, updates_before: dict[Trainer, int], named: list[Trainer]
+) -> dict[str, Any]:
     """A trainer that takes no step in the run, as one for pretraining, is no part of it."""
     states: dict[str, Any] = {}
     for trainer in other_trainers(model, run):
         if trainers.updates_taken(trainer) != updates_before.get(trainer, 0):
             _in_use.add(trainer)
-        if trainer not in _in_use:
-            continue
-        parameters = trainer_parameters(model, trainer)
-        names = list(parameters)
-        foreign = {n: p for n, p in parameters.items() if n.startswith("other:") and arrays_of(p)}
-        states[f"trainer {len(states) + 2}"] = {
-            "optimizer": type(trainer.optimizer).__name__,
-            "parameters": names,
-            "devices": _states_by_device(trainer, names),
-            "counts": [
-                {names[i]: n for i, n in x.items()}
-                for x in trainers.update_counts(trainer.optimizer)
-            ],
-            "settings": trainers.settings(trainer),
-            "weights": {name: distinct_values(p) for name, p in foreign.items()},
-            "shapes": {name: list(p.shape) for name, p in foreign.items()},
-        }
+        if trainer in _in_use and trainer not in named:
+            states[f"trainer {len(states) + 2}"] = capture(model, trainer)
     return states
 
 
-def restore_others(model: Model, run: Run, saved: dict[str, Any]) -> None:
-    candidates = other_trainers(model, run) if saved else []
+def restore_others(model: Model, run: Run, saved: dict[str, Any], named: list[Trainer]) -> None:
+    candidates = [each for each in other_trainers(model, run) if each not in named] if saved else []
     for state in saved.values():
-        trainer = next((each for each in candidates if _fits(model, each, state)), None)
+        trainer = next((x for x in candidates if not differences(model, x, state)), None)
         if trainer is None:
             warn(
                 f"The checkpoint has a second trainer, with {state['optimizer']} over "
@@ -129,48 +175,48 @@ def restore_others(model: Model, run: Run, saved: dict[str, Any]) -> None:
             )
             continue
         candidates.remove(trainer)
-        parameters = trainer_parameters(model, trainer)
-        names = list(parameters)
-        put_weights(trainer, {parameters[name]: x for name, x in state["weights"].items()})
-        trainers.start_unseen(trainer)
-        first, *others = state["devices"] or [{}]
-        counts = [_by_index(names, each) for each in state["counts"]]
-        trainers.set_states(trainer, _by_index(names, first), counts)
-        _set_other_devices(trainer, names, others)
-        trainers.set_settings(trainer, state["settings"])
+        restore(model, trainer, state)
 
 
-def _fits(model: Model, trainer: Trainer, state: dict[str, Any]) -> bool:
-    parameters = trainer_parameters(model, trainer)
-    return (
-        type(trainer.optimizer).__name__ == state["optimizer"]
-        and parameters.keys() == set(state["parameters"])
-        and not any(misfit(parameters[name], tuple(x)) for name, x in state["shapes"].items())
-    )
+def _by_prefix(model: Model) -> dict[str, Trainer]:
+    return {f"trainer[{i}]:" if i else "": each for i, each in enumerate(trainers_of(model))}
 
 
-def note_end_of_run(trainer: Trainer) -> None:
+def settings(model: Model) -> Settings:
+    """Of all the estimator's trainers. The first one's parts have plain names."""
+    return {
+        prefix + part: values
+        for prefix, trainer in _by_prefix(model).items()
+        for part, values in trainers.settings(trainer).items()
+    }
+
+
+def set_settings(model: Model, values: Settings) -> None:
+    for prefix, trainer in _by_prefix(model).items():
+        trainers.set_settings(trainer, _under(prefix, values))
+
+
+def _under(prefix: str, values: Settings) -> Settings:
+    parts = ((name.rpartition(":"), each) for name, each in values.items())
+    return {part: each for (owner, colon, part), each in parts if owner + colon == prefix}
+
+
+def note_end_of_run(model: Model) -> None:
     """What a run leaves in the optimizer is no edit, should the same process resume it."""
-    _left_by_last_run[trainer] = trainers.settings(trainer)
+    for trainer in trainers_of(model):
+        _left_by_last_run[trainer] = trainers.settings(trainer)
 
 
 def warn_of_edits(model: Model, run: Run, now: Settings, before: Settings | None) -> None:
     """`now` is what the script had set, and `before` what it set when the run first began."""
-    restored = trainers.settings(model.trainer)
-    if before is None:  # it was not saved, so an edit shows only if nothing else changes them
-        if any(not is_ours(each) or traits_of(each).tunes_optimizer for each in run.handlers):
-            return
-        now = {"optimizer": now["optimizer"]}
-    innocent = [restored, before or {}, _left_by_last_run.get(model.trainer, {})]
+    # If that was not saved, an edit shows only if nothing else changes the settings.
+    if before is None and any(not is_ours(x) or traits_of(x).tunes_optimizer for x in run.handlers):
+        return
     edits = [
-        f"{'learning_rate' if key == 'lr' else key}={value!r}"
-        for part, values in now.items()
-        for key, value in values.items()
-        if not (key in _PROGRESS or key.startswith("_"))
-        and all(each.get(part, {}).get(key, ...) != value for each in innocent)
+        edit + f" for {prefix[:-1]}" * bool(prefix)
+        for prefix, trainer in _by_prefix(model).items()
+        for edit in _edits(trainer, _under(prefix, now), before and _under(prefix, before))
     ]
-    if before is not None and "scheduler" in now.keys() - before.keys() - restored.keys():
-        edits = ["an lr_scheduler"]
     if edits:
         warn(
             f"The script now sets {', '.join(edits)}, but the run resumes with the checkpoint's "
@@ -180,16 +226,31 @@ def warn_of_edits(model: Model, run: Run, now: Settings, before: Settings | None
         )
 
 
+def _edits(trainer: Trainer, now: Settings, before: Settings | None) -> list[str]:
+    restored = trainers.settings(trainer)
+    if before is not None and "scheduler" in now.keys() - before.keys() - restored.keys():
+        return ["an lr_scheduler"]
+    innocent = [restored, before or {}, _left_by_last_run.get(trainer, {})]
+    return [
+        f"{'learning_rate' if key == 'lr' else key}={value!r}"
+        for part, values in now.items()
+        if before is not None or part == "optimizer"
+        for key, value in values.items()
+        if not (key in _PROGRESS or key.startswith("_"))
+        and all(each.get(part, {}).get(key, ...) != value for each in innocent)
+    ]
+
+
 def warn_of_losses(model: Model, state: dict[str, Any] | None) -> None:
-    trainer = model.trainer
-    if trainers.compresses_gradients(trainer) and trainers.store_of(trainer) is not None:
+    compressing = filter(trainers.compresses_gradients, trainers_of(model))
+    if any(trainers.store_of(trainer) is not None for trainer in compressing):
         warn(
             "MXNet gives no way to read the residuals of gradient compression, so they start "
             "again from zero, and this resume is not exact. For one that is, create the trainer "
             "without compression_params.",
             RuntimeWarning,
         )
-    scheduler = trainer.optimizer.lr_scheduler
+    scheduler = model.trainer.optimizer.lr_scheduler
     if state and state["scheduler"] != (scheduler and type(scheduler).__name__):
         warn(
             f"A handler put in a {state['scheduler']} after the optimizer had been saved, so this "

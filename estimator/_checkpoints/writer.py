@@ -44,6 +44,7 @@ class _Save(NamedTuple):
     model: Model
     run: Run
     content: dict[str, Any]
+    arrays: codec.Arrays  # that `content` refers to
     batch: int
     context: SaveContext
     expired: Callable[[], list[str]]
@@ -55,7 +56,7 @@ class _Writers(Saves):
     def __init__(self, model: Model, run: Run) -> None:
         self.script = Script.of(model, run)
         if run.active:
-            run.resources.callback(lambda: trainer_state.note_end_of_run(model.trainer))
+            run.resources.callback(lambda: trainer_state.note_end_of_run(model))
             for source in (run.source, *run_state.validation_sources(run)):
                 source.keep_journal(run.resources)
         self.by_name: dict[tuple[str, str], Writer] = {}
@@ -103,16 +104,18 @@ class Writer:
         """Save under `name`, and once that is committed, delete the checkpoints now `expired`."""
         writes = self.workers.is_first  # the others only send their state
         content = {**self._stage(model, name), "score": score} if writes else {}
-        save = _Save(model, run, content, run.position.batch, context, expired)
+        encoder = codec.Encoder(model.context, prefix="model.")
+        if writes and (further := trainer_state.capture_listed(model)):
+            content["further_trainers"] = encoder.encode(further)
+        save = _Save(model, run, content, encoder.arrays, run.position.batch, context, expired)
         if not (run.active and self.store.numbers(name)):  # no run resumes from its state
             if writes and (weights := run_state.loss_weights(model)):
-                encoder = codec.Encoder()
                 content["loss_weights"] = encoder.encode(weights)
-                self.store.stage(name, ARRAYS, lambda path: _save_arrays(path, encoder.arrays))
             self._conclude(name, save, None)
             return
         if writes and context.watched and not context.background:  # they may expect MXNet's files
-            self._commit(name, {**content, "provisional": True}, None, background=False)
+            provisional = save._replace(content={**content, "provisional": True})
+            self._commit(name, provisional, None, background=False)
         self.saved_at = (run.position.epoch, run.position.batch)
         self._unfinished[name] = save
         self.workers.must_agree = True
@@ -149,7 +152,7 @@ class Writer:
     def _conclude(self, name: str, save: _Save, states: list[Any] | None) -> None:
         if self.workers.is_first:
             background = save.context.background and save.run.active
-            self._commit(name, save.content, states, background)
+            self._commit(name, save, states, background)
             for old in save.expired():
                 self._run(partial(self.store.delete, old), background)
 
@@ -171,11 +174,10 @@ class Writer:
             ) from error
         return manifest_entries(model)
 
-    def _commit(
-        self, name: str, content: dict[str, Any], states: list[Any] | None, background: bool
-    ) -> None:
+    def _commit(self, name: str, save: _Save, states: list[Any] | None, background: bool) -> None:
         """`states` has each worker's progress, arrays and weights; None commits MXNet's files."""
         encoder, encoded = codec.Encoder(), [state for state, _, _ in states or ()]
+        content, own_arrays = save.content, save.arrays  # the thread must not hold the run
 
         def write() -> None:
             params = self.store.path(name, PARAMS)
@@ -184,13 +186,10 @@ class Writer:
                 for state, arrays, weights in states or ():
                     encoder.arrays.update(arrays)
                     state["weights"] = encoder.encode(run_state.differing(weights, params))
-            if states:
-                self.store.stage(name, ARRAYS, lambda path: _save_arrays(path, encoder.arrays))
-            suffixes = (
-                [PARAMS, STATES, ARRAYS]
-                if states or "loss_weights" in content
-                else [PARAMS, STATES]
-            )
+            suffixes, arrays = [PARAMS, STATES], {**own_arrays, **encoder.arrays}
+            if states or content.keys() & {"loss_weights", "further_trainers"}:
+                self.store.stage(name, ARRAYS, lambda path: _save_arrays(path, arrays))
+                suffixes.append(ARRAYS)
             self.store.commit(name, {**content, "workers": encoded}, suffixes)
 
         self._run(write, background, name)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import sys
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._mxnet import Trainer, mx, trainers
 from .._mxnet.arrays import from_numpy
+from .shifted_store import ShiftedStore
 
 # Far above the index of any parameter.
 _FIRST_KEY = 1 << 20
@@ -61,11 +63,15 @@ class _Horovod(Backend):
         return array.asnumpy()
 
 
+def _is_horovods(trainer: Trainer) -> bool:
+    horovod = sys.modules.get("horovod.mxnet")
+    return horovod is not None and isinstance(trainer, horovod.DistributedTrainer)
+
+
 def backend_of(trainer: Trainer) -> Backend | None:
     """None for a trainer on one machine."""
-    horovod = sys.modules.get("horovod.mxnet")
-    if horovod is not None and isinstance(trainer, horovod.DistributedTrainer):
-        return _Horovod(horovod, trainer)
+    if _is_horovods(trainer):
+        return _Horovod(sys.modules["horovod.mxnet"], trainer)
     if "dist" not in trainers.store_kind(trainer):
         return None
     settings = trainers.store_settings(trainer)
@@ -82,6 +88,51 @@ def backend_of(trainer: Trainer) -> Backend | None:
     if not hasattr(store, "estimator_backend"):
         store.estimator_backend = _ParameterServer(store)
     return store.estimator_backend
+
+
+def share_backend(listed: Sequence[Trainer]) -> None:
+    """Let several trainers reduce their gradients among the same workers, or refuse."""
+    kinds = ["Horovod" if _is_horovods(x) else trainers.store_kind(x) for x in listed]
+    if not any(kind == "Horovod" or "dist" in kind for kind in kinds):
+        return
+    if len(set(kinds)) > 1 or len({id(trainers.process_set(each)) for each in listed}) > 1:
+        raise ValueError(
+            f"The trainers do not reduce their gradients alike ({', '.join(kinds)}), so the "
+            "workers' weights would drift apart. Give all the same kvstore, or Horovod process set."
+        )
+    if kinds[0] != "Horovod":
+        _share_parameter_server(listed)
+    elif len(set(map(trainers.name_prefix, listed))) < len(listed):
+        raise ValueError(
+            "Horovod would mix up the trainers' gradients, as it names them alike. "
+            "Give each DistributedTrainer a prefix of its own."
+        )
+
+
+def _share_parameter_server(listed: Sequence[Trainer]) -> None:
+    """The servers run one optimizer at most, but they can add up the gradients of any number."""
+    need = "A list of trainers on a parameter server"
+    for trainer in listed:
+        if trainers.compresses_gradients(trainer):
+            raise ValueError(f"{need} cannot work with compression_params. Leave them out.")
+        trainers.update_on_devices(trainer, need)
+
+    def store(trainer: Trainer) -> Any:
+        return trainers.store_settings(trainer)["kvstore"]
+
+    # One keeps MXNet's own keys: that which has used them, or else that which has made the store.
+    plain = [each for each in listed if not isinstance(store(each), ShiftedStore)]
+    plain.sort(key=lambda each: (not trainers.has_started(each), isinstance(store(each), str)))
+    if any(map(trainers.has_started, plain[1:])):
+        raise ValueError(
+            "Two of the trainers have already used the parameter server, under the same keys. "
+            "Pass them to the Estimator before their first step."
+        )
+    for trainer in plain[:1]:
+        backend_of(trainer)  # which makes the store
+    for trainer in plain[1:]:
+        keys = len(trainers.parameters_of(trainer))
+        trainers.store_settings(trainer)["kvstore"] = ShiftedStore(store(plain[0]), keys)
 
 
 _has_made_store = False

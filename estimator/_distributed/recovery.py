@@ -34,11 +34,9 @@ class Recovery:
         parameters = [p for p in trainer._params if p._differentiable and p._data is not None]
         self._thawed = {p: _thawed(p) for p in (trainable(trainer) if self._groups else parameters)}
 
-    def serve(self, steps: int) -> None:
-        """Add a zero gradient to the others' next `steps`, without waiting for them."""
-        units = self._units()
-        for _ in range(steps):
-            self._reduce(units, 0)
+    def serve(self) -> None:
+        """Add a zero gradient to one more of the others' steps, without waiting for them."""
+        self._reduce(self._units(), 0)
 
     def align(self, rank: int, size: int) -> None:
         """Reduce each gradient until all workers are at the same reduction of it.

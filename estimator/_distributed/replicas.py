@@ -9,7 +9,7 @@ from .._checks import warn
 from .._io import codec, params_file
 from .._mxnet import Model, Parameter, Trainer, trainers
 from .._mxnet.arrays import arrays_in
-from .._mxnet.parameters import all_parameters, apply_settings, arrays_of, settings_of
+from .._mxnet.parameters import all_parameters, apply_settings, arrays_of, settings_of, trainers_of
 from .._mxnet.values import device_values, put_weights
 from .workers import Workers
 
@@ -26,7 +26,7 @@ def send_weights(workers: Workers, model: Model) -> None:
             ". Build the same net on every worker, and give the first at least one batch."
         )
     for name, (value, settings) in () if workers.is_first else values.items():
-        put_weights(model.trainer, {by_name[name]: [params_file.as_mxnet(value)]})
+        put_weights(trainers_of(model), {by_name[name]: [params_file.as_mxnet(value)]})
         apply_settings(by_name[name], settings)
 
 

@@ -65,7 +65,8 @@ class Workers:
         """Note that this worker is making progress."""
 
 
-def workers_for(trainer: Trainer) -> Workers:
+def workers_for(trainer: Trainer, *further: Trainer) -> Workers:
+    """`share_backend` has seen to it that any further trainers work as the first does."""
     backend = backend_of(trainer)
     if backend is None:
         return Workers()
@@ -87,14 +88,14 @@ def workers_for(trainer: Trainer) -> Workers:
             "Horovod reduces the gradients of one context a process, and this net has "
             f"{len(contexts)}. Launch one worker for each device."
         )
-    return Cluster(backend, trainer) if backend.size > 1 else Workers()
+    return Cluster(backend, [trainer, *further]) if backend.size > 1 else Workers()
 
 
 class Cluster(Workers):
-    def __init__(self, backend: Backend, trainer: Trainer) -> None:
-        self._backend, self._trainer = backend, trainer
+    def __init__(self, backend: Backend, listed: Sequence[Trainer]) -> None:
+        self._backend, self._trainers = backend, listed
         self.rank, self.size, self.averages = backend.rank, backend.size, backend.averages
-        self.contexts = trainers.contexts_of(trainer)
+        self.contexts = trainers.contexts_of(listed[0])
         self.shared_roles: set[str] = set()
         self.last_batches: Sequence[int | None] = ()  # by each worker's limits
         self.have_started = self.agrees_after_each_batch = self._has_failed = False
@@ -135,7 +136,8 @@ class Cluster(Workers):
 
     def start(self) -> None:
         self.gather(None)  # no worker takes a step until all are able to
-        trainers.start(self._trainer)
+        for trainer in self._trainers:
+            trainers.start(trainer)
         self.have_started = True
 
     def tick(self) -> None:
@@ -143,18 +145,20 @@ class Cluster(Workers):
 
     def _exchange(self, value: Any, error: str | None = None) -> list[Any]:
         with signals_held():
-            recovery = None
+            recoveries = []
             if error is not None and self.have_started:
                 # The others may take a period's steps before they next listen, and the engine
                 # may have skipped some of ours.
-                recovery = Recovery(self._trainer)
-                recovery.serve(2 * AGREEMENT_PERIOD)
+                recoveries = list(map(Recovery, self._trainers))
+                for recovery in recoveries * (2 * AGREEMENT_PERIOD):
+                    recovery.serve()
             replies = allgather.gather(self._backend, [value, error])
             self.tick()
             if any(reply[1] is not None for reply in replies):
                 self._has_failed = True
                 if self.have_started:
-                    (recovery or Recovery(self._trainer)).align(self.rank, self.size)
+                    for recovery in recoveries or list(map(Recovery, self._trainers)):
+                        recovery.align(self.rank, self.size)
         return replies
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .._mxnet import Data, amp_is_on, mx, trainers
+from .._mxnet.parameters import trainers_of
 from .._mxnet.throttle import has_python_operators
 from .._mxnet.unmodified import KNOWN_MXNET, NoShortcut, name_of
 from .._step.fast.bound import MOST_BYTES, bytes_needed, check_environment, shapes_inside
@@ -125,8 +126,20 @@ def _staging() -> str:
 
 
 def _update(estimator: Estimator, on_gpus: bool) -> str:
-    rule, dtype = check_update(estimator.trainer)
-    return ", in C" if not on_gpus and has_kernel(rule, dtype) else ", by MXNet's operators"
+    listed, ways = trainers_of(estimator), {}
+    for index, trainer in enumerate(listed):
+        if len(listed) > 1 and all(p.grad_req == "null" for p in trainers.parameters_of(trainer)):
+            continue
+        try:
+            rule, dtype = check_update(trainer)
+        except NoShortcut as refusal:
+            which = f"For trainer[{index}]: " * (len(listed) > 1)
+            raise NoShortcut(which + refusal.reason, refusal.remedy) from None
+        in_c = not on_gpus and has_kernel(rule, dtype)
+        ways[index] = ", in C" if in_c else ", by MXNet's operators"
+    if len(set(ways.values())) > 1:
+        return "".join(f"{way} for trainer[{index}]" for index, way in ways.items())
+    return next(iter(ways.values()), "")
 
 
 def _running_ahead() -> str:

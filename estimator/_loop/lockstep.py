@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, get_args
 from .._distributed import replicas
 from .._distributed.workers import IDLE, Cluster
 from .._mxnet import Batch, trainers
+from .._mxnet.parameters import trainers_of
 from .._run import Ending, Role, Run, Stop
 from .._step.fields import samples_in
 
@@ -108,8 +109,8 @@ class _ClusterLockstep(Lockstep):
         return due
 
     def compare_weights(self) -> None:
-        trained = trainers.trainable(self._estimator.trainer) if self._cluster.have_started else []
-        replicas.compare_weights(self._cluster, trained)
+        listed = trainers_of(self._estimator) if self._cluster.have_started else ()
+        replicas.compare_weights(self._cluster, trainers.trainable(*listed))
 
     def _compare_handlers(self) -> None:
         handlers, cluster = self._run.handlers, self._cluster

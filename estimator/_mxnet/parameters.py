@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from . import Array, Block, Model, Parameter, Trainer, mx
@@ -100,13 +100,31 @@ def own_parameters(net: Block, loss: Block) -> dict[str, Any]:
     return _each_once([*structural_names(net).items(), *in_loss])
 
 
+def trainers_of(model: Model) -> tuple[Trainer, ...]:
+    """`trainer`, which a handler may replace, and any that were listed after it."""
+    return (model.trainer, *getattr(model, "_further_trainers", ()))
+
+
+def set_trainers(model: Model, listed: Sequence[Trainer]) -> None:
+    model.trainer = listed[0]
+    vars(model)["_further_trainers"] = tuple(listed[1:])
+
+
+def trained_by(listed: Iterable[Trainer]) -> list[Parameter]:
+    return [parameter for trainer in listed for parameter in trainer._params]
+
+
 def trainer_parameters(model: Model, trainer: Trainer | None = None) -> dict[str, Any]:
-    """A trainer's parameters by name, in its order. Some may be the loss's, or neither's."""
-    trained = (trainer or model.trainer)._params
+    """A trainer's parameters by name, in its order; by default those of all the model's trainers.
+
+    Some may be the loss's, or neither's. The model's trainers number the latter together.
+    """
+    listed = trainers_of(model)
+    together = trained_by(listed if trainer is None or trainer in listed else [trainer])
     names = {parameter: name for name, parameter in own_parameters(model.net, model.loss).items()}
-    others = [p for p in trained if p not in names]
+    others = [p for p in together if p not in names]
     names.update({parameter: f"other:{index}" for index, parameter in enumerate(others)})
-    return {names[parameter]: parameter for parameter in trained}
+    return {names[p]: p for p in (together if trainer is None else trainer._params)}
 
 
 def all_parameters(model: Model) -> dict[str, Any]:

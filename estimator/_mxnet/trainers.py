@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,6 +53,11 @@ def store_kind(trainer: Trainer) -> str:
 
 def process_set(horovod_trainer: Trainer) -> Any:
     return getattr(horovod_trainer, "_process_set", None)
+
+
+def name_prefix(horovod_trainer: Trainer) -> str:
+    """How the names of its reductions begin."""
+    return getattr(horovod_trainer, "_prefix", "")
 
 
 def compresses_gradients(trainer: Trainer) -> bool:
@@ -112,8 +117,12 @@ def zero_added_gradients(trainer: Trainer) -> None:
             zero_gradients(parameter)
 
 
-def trainable(trainer: Trainer) -> list[Any]:
-    return [p for p in trainer._params if p.grad_req != "null" and p._data is not None]
+def trainable(*listed: Trainer) -> list[Any]:
+    return [p for x in listed for p in x._params if p.grad_req != "null" and p._data is not None]
+
+
+def has_started(trainer: Trainer) -> bool:
+    return bool(trainer._kv_initialized)
 
 
 def start(trainer: Trainer) -> None:
@@ -291,19 +300,19 @@ def step_in_store(trainer: Trainer, size: float, left_out: list[Parameter]) -> N
 
 
 @contextmanager
-def gradients_set_aside(trainer: Trainer, net: Block) -> Iterator[None]:
+def gradients_set_aside(listed: Sequence[Trainer], net: Block) -> Iterator[None]:
     """Start from zero gradients, and afterwards put back those in use, and running statistics."""
-    in_use = [p for p in trainable(trainer) if p.grad_req == "add" or p._data[0]._fresh_grad]
+    in_use = [p for p in trainable(*listed) if p.grad_req == "add" or p._data[0]._fresh_grad]
     statistics = [p for p in net.collect_params().values() if not p._differentiable]
     arrays = [x for p in in_use for x in p._grad] + [x for p in statistics for x in p._data or ()]
     kept = [(array, array.copy()) for array in arrays]
-    flags = {p: [array._fresh_grad for array in p._data] for p in trainable(trainer)}
-    for parameter in trainable(trainer):
+    flags = {p: [array._fresh_grad for array in p._data] for p in trainable(*listed)}
+    for parameter in trainable(*listed):
         zero_gradients(parameter)
     try:
         yield
     finally:
-        for parameter in trainable(trainer):
+        for parameter in trainable(*listed):
             for index, array in enumerate(parameter._data):
                 array._fresh_grad = parameter in flags and flags[parameter][index]
             if parameter.grad_req == "add":
@@ -312,11 +321,13 @@ def gradients_set_aside(trainer: Trainer, net: Block) -> Iterator[None]:
             before.copyto(array)
 
 
-def mean_gradients(parameters: dict[str, Any], trainer: Trainer, batch_size: int) -> dict[str, Any]:
-    trained, means = set(trainable(trainer)), {}
+def mean_gradients(
+    parameters: dict[str, Any], listed: Sequence[Trainer], batch_size: int
+) -> dict[str, Any]:
+    scales, means = {p: each._scale for each in listed for p in trainable(each)}, {}
     for name, parameter in parameters.items():
-        if parameter in trained:
+        if parameter in scales:
             first, *others = parameter.list_grad()
             total = sum((grad.as_in_context(first.context) for grad in others), first)
-            means[name] = total * (trainer._scale / batch_size)
+            means[name] = total * (scales[parameter] / batch_size)
     return means

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 from . import Array, Block, Parameter, Trainer, mx, trainers
 from .arrays import assign, dense, with_all_rows
-from .parameters import arrays_of, is_sparse, trainer_of
+from .parameters import arrays_of, gradients_of, is_sparse, trainer_of
 
 _stored_copies: WeakKeyDictionary[Any, dict[int, Array]] = WeakKeyDictionary()
 
@@ -86,19 +86,30 @@ def show_weights(parameter: Parameter, values: Sequence[Array]) -> None:
 
 
 def put_weights(
-    trainer: Trainer | None, weights: Mapping[Parameter, Sequence[Array]], masters: bool = True
+    trainer: Trainer | tuple[Trainer, ...] | None,
+    weights: Mapping[Parameter, Sequence[Array]],
+    masters: bool = True,
 ) -> None:
-    """Set every copy of each parameter. The optimizer keeps its state."""
+    """Set every copy of each parameter. The optimizers keep their state."""
+    given = trainer if isinstance(trainer, tuple) else (trainer,)
     for parameter, values in weights.items():
         if not arrays_of(parameter):
             _initialise(parameter, values[0])
         show_weights(parameter, values)
-        for each in {trainer, trainer_of(parameter)} - {None}:
+        for each in {*given, trainer_of(parameter)} - {None}:
             is_local = _is_in_store(each, parameter) and not trainers.updates_on_servers(each)
             if is_local and parameter._differentiable and not is_sparse(parameter):
                 _write([_stored_copy(each, parameter)], values)
             if masters:
                 _write(trainers.master_copies(each, parameter), values)
+
+
+def put_gradients(parameter: Parameter, saved: Sequence[Array]) -> None:
+    """`saved` has one for each device. With fewer devices now, each takes several."""
+    grads = gradients_of(parameter)
+    for index, grad in enumerate(grads[: len(saved)]):
+        first, *others = (x.as_in_context(grad.context) for x in saved[index :: len(grads)])
+        assign(grad, sum(others, first))
 
 
 def _initialise(parameter: Parameter, value: Array) -> None:

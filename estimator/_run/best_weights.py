@@ -7,7 +7,7 @@ from typing import Any
 
 from .._mxnet import Model, mx
 from .._mxnet.arrays import map_arrays
-from .._mxnet.parameters import all_parameters, arrays_of, own_parameters
+from .._mxnet.parameters import all_parameters, arrays_of, own_parameters, trainers_of
 from .._mxnet.values import host_copies, put_weights
 from .monitor import Monitor
 from .state import Run
@@ -36,7 +36,7 @@ class BestWeights:
 
     def restore(self, model: Model, run: Run) -> None:
         parameters = all_parameters(model)
-        put_weights(model.trainer, {parameters[k]: v for k, v in self._weights.items()})
+        put_weights(trainers_of(model), {parameters[k]: v for k, v in self._weights.items()})
         run.rollbacks += bool(self._weights)
 
     def _take(self, model: Model, value: float) -> None:

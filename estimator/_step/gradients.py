@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,14 @@ import numpy as np
 from .._distributed.workers import Workers
 from .._mxnet import Array, Model, Parameter, Trainer, mx
 from .._mxnet.arrays import dense, zero
-from .._mxnet.parameters import arrays_of, is_fresh, set_fresh, trainer_parameters, zero_gradients
+from .._mxnet.parameters import (
+    arrays_of,
+    is_fresh,
+    set_fresh,
+    trainer_parameters,
+    trainers_of,
+    zero_gradients,
+)
 from .._mxnet.trainers import trainable
 
 nd = mx.nd
@@ -40,12 +48,12 @@ def even_out_stale(trainer: Trainer, workers: Workers) -> None:
                 set_fresh(array, any(by_worker))
 
 
-def weigh_among_workers(trainer: Trainer, workers: Workers, size: int, mark_fresh: bool) -> float:
+def weigh_among_workers(model: Model, workers: Workers, size: int, mark_fresh: bool) -> float:
     """What to divide the gradient of all workers by. `size` is this one's, or 0 if it is idle."""
     if workers.size == 1:
         return size
     mine, everyone = workers.samples[workers.rank], sum(workers.samples)
-    for parameter in trainable(trainer) if size != mine or not size else ():
+    for parameter in trainable(*trainers_of(model)) if size != mine or not size else ():
         for array, grad in zip(arrays_of(parameter), parameter.list_grad()):
             if size:
                 grad *= mine / size  # to the sum over samples, whatever shape the loss has
@@ -89,6 +97,17 @@ def finite_flag(arrays: Sequence[Array]) -> Any:
     return math.prod((x.as_in_context(context) for x in flags.values()), start=nd.ones(1, context))
 
 
+class Reduced(NamedTuple):
+    """One trainer's gradients, summed over samples, devices and workers."""
+
+    parameters: list[Parameter]
+    to_mean: float  # the factor that the optimizer will apply
+    in_store: bool  # then the first device has the sums, and the others have zeros
+
+    def by_device(self) -> list[tuple[Any, ...]]:
+        return _by_device(self.parameters)[: 1 if self.in_store else None]
+
+
 class Clipping(NamedTuple):
     """Limits on the mean gradient, applied in this order."""
 
@@ -100,24 +119,44 @@ class Clipping(NamedTuple):
         """Those that can take effect, as an infinite one cannot."""
         return {name: x for name, x in zip(self._fields, self) if x is not None and x < math.inf}
 
-    def apply(self, parameters: list[Parameter], to_mean: float) -> None:
-        """The gradients are sums; `to_mean` is the factor that the optimizer will apply."""
-        limits = {name: min(limit / to_mean, _LARGEST) for name, limit in self.given().items()}
-        for grads in _by_device(parameters):
-            if limit := limits.get("clip_value"):
-                for grad in grads:
+    def apply(self, parts: Sequence[Reduced]) -> None:
+        given, parts = self.given(), [part for part in parts if part.parameters]
+        for part in parts if given.keys() - {"clip_global_norm"} else ():
+            limits = {name: min(limit / part.to_mean, _LARGEST) for name, limit in given.items()}
+            for grad in chain(*part.by_device()):
+                if limit := limits.get("clip_value"):
                     nd.clip(grad, -limit, limit, out=grad)
-            if limit := limits.get("clip_norm"):
-                for grad in grads:
-                    _limit_norm((grad,), limit)
-            if limit := limits.get("clip_global_norm"):
-                _limit_norm(grads, limit)
+                if limit := limits.get("clip_norm"):
+                    _scale((grad,), _factor(_norms((grad,)), limit))
+        if parts and (limit := given.get("clip_global_norm")):
+            _limit_global_norm(parts, limit)
 
 
-def _limit_norm(grads: tuple[Any, ...], limit: float) -> None:
-    norms = [nd.norm(_wide(grad)).reshape((1,)).astype("float64") for grad in grads]
-    norm = nd.norm(nd.concat(*norms, dim=0)).reshape((1,))
-    factor = limit / nd.maximum(norm, limit)
+def _limit_global_norm(parts: Sequence[Reduced], limit: float) -> None:
+    unit = parts[0].to_mean  # norms are compared on the scale of the first trainer's sums
+    grads, norms = [part.by_device() for part in parts], []
+    for part, devices in zip(parts, grads):
+        ratio = part.to_mean / unit
+        norms.append([x if ratio == 1 else x * ratio for x in map(_norms, devices)])
+    for device in range(max(map(len, grads))):
+        here = [devices[device] for devices in grads if device < len(devices)]
+        context = here[0][0].context
+        pieces = [each[device % len(each)].as_in_context(context) for each in norms]
+        joined = nd.concat(*pieces, dim=0) if len(pieces) > 1 else pieces[0]
+        factor = _factor(joined, min(limit / unit, _LARGEST))
+        for arrays in here:
+            _scale(arrays, factor.as_in_context(arrays[0].context))
+
+
+def _norms(grads: tuple[Any, ...]) -> Any:
+    return nd.concat(*(nd.norm(_wide(x)).reshape((1,)).astype("float64") for x in grads), dim=0)
+
+
+def _factor(norms: Array, limit: float) -> Any:
+    return limit / nd.maximum(nd.norm(norms).reshape((1,)), limit)
+
+
+def _scale(grads: tuple[Any, ...], factor: Array) -> None:
     for grad in grads:
         wide = _wide(dense(grad))
         scaled = nd.broadcast_mul(wide, factor.astype(wide.dtype).reshape((1,) * grad.ndim))
@@ -136,7 +175,7 @@ class GradientSums:
 
     def add(self, size: float, samples: int | None = None) -> None:
         """`samples` is given for a loss that is their mean, which must count as often."""
-        for parameter in trainable(self._model.trainer):
+        for parameter in trainable(*trainers_of(self._model)):
             for index, (array, grad) in enumerate(zip(arrays_of(parameter), parameter.list_grad())):
                 if not is_fresh(array):
                     continue

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from .._mxnet import Array, Context, NDArray, Trainer, mx, trainers
+from .._mxnet import Array, Context, Model, NDArray, mx, trainers
 from .._mxnet.arrays import length_along, sliced, zero
-from .._mxnet.parameters import arrays_of, is_fresh, set_fresh
+from .._mxnet.parameters import arrays_of, is_fresh, set_fresh, trainers_of
 
 
 class Shards(list):
@@ -107,10 +107,10 @@ def step_size(losses: list[Array], data: Array, batch_axis: int) -> int:
     return shapes[0][0] if split_further_in else leading
 
 
-def zero_idle_gradients(trainer: Trainer, data: Any) -> None:
+def zero_idle_gradients(model: Model, data: Any) -> None:
     """A device without samples adds nothing to the gradient, and still takes the update."""
     for context in getattr(data, "idle", ()):
-        for parameter in trainers.trainable(trainer):
+        for parameter in trainers.trainable(*trainers_of(model)):
             if parameter.grad_req == "write":
                 zero(parameter.grad(context))
             arrays = arrays_of(parameter)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .._extras import require
 from .._io.codec import can_encode
 from .._mxnet import mx, trainers
+from .._mxnet.parameters import trainers_of
 from .._mxnet.values import safe_to_save
 from .._run import Hooks, Run, Traits, run_of
 from .._step.step import infer_shapes
@@ -44,10 +45,11 @@ class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, Tr
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         run = run_of(estimator)
         need = "GluonTS's callbacks, which set weights,"
-        if any(map(_sets_weights, self.callbacks)):
-            trainers.update_on_devices(estimator.trainer, need)
-        else:
-            trainers.update_within_reach(estimator.trainer, need)
+        for trainer in trainers_of(estimator):
+            if any(map(_sets_weights, self.callbacks)):
+                trainers.update_on_devices(trainer, need)
+            else:
+                trainers.update_within_reach(trainer, need)
         self._folder = run.resources.enter_context(tempfile.TemporaryDirectory(prefix="gluonts-"))
         initial = os.path.join(self._folder, "state-init.params")
         self._best = {"params_path": initial, "epoch_no": -1, "score": math.inf}
@@ -108,12 +110,16 @@ class CallbackHandler(TrainBegin, EpochBegin, BatchBegin, BatchEnd, EpochEnd, Tr
             _restore(callback, saved)
 
     def _call(self, estimator: Estimator, hook: str, **arguments: Any) -> bool:
-        going_on = True
+        first, *further = trainers_of(estimator)
+        going_on, rate = True, first.optimizer.lr
         for callback in self.callbacks:
             result = getattr(callback, hook)(**arguments)
             if result is not None and not result:
                 estimator.stop(f"{type(callback).__name__}.{hook} ended the run")
                 going_on = False
+        if rate and first.optimizer.lr != rate:  # callbacks know only the first trainer
+            for trainer in further:
+                trainer.set_learning_rate(trainer.learning_rate * first.optimizer.lr / rate)
         return going_on
 
     def _batches_done(self, estimator: Estimator, run: Run) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 
 from .._checks import check_count
 from .._mxnet import Block, Handler, mx
-from .._mxnet.parameters import trainer_parameters
+from .._mxnet.parameters import trainer_parameters, trainers_of
 from .._mxnet.values import release_sparse
 from .._run import check_handlers
+from .._step import trainer_list
 from ..estimator import Estimator
 from ._builder import Builder
 from ._classes import register
@@ -22,7 +23,7 @@ __all__ = ["describe", "rebuild", "register"]
 
 _FORMAT = 2
 _ROLES = ("train_metrics", "val_metrics")
-_KEYS = ("format", "optimizer", "trained", *_ROLES, "handlers", "not_described")
+_KEYS = ("format", "optimizer", "trained", "further_trainers", *_ROLES, "handlers", "not_described")
 
 
 def describe(
@@ -34,11 +35,20 @@ def describe(
     """
     listed = check_handlers(event_handlers)
     describer = Describer(estimator, listed)
-    description = {"format": _FORMAT, "optimizer": describer.optimizer(estimator.trainer)}
-    names = trainer_parameters(estimator)
+    first, *further = trainers_of(estimator)
+    description = {"format": _FORMAT, "optimizer": describer.optimizer(first, "optimizer")}
+    names = trainer_parameters(estimator, first)
     everything = set(names.values()) == set(estimator.net.collect_params().values())
     description["trained"] = None if everything else list(names)
-    for name in (name for name in names if name.startswith("other:")):
+    if further:
+        description["further_trainers"] = [
+            {
+                "optimizer": describer.optimizer(each, f"further_trainers[{i}].optimizer"),
+                "trained": list(trainer_parameters(estimator, each)),
+            }
+            for i, each in enumerate(further)
+        ]
+    for name in (name for name in trainer_parameters(estimator) if name.startswith("other:")):
         describer.gap(name, "a trained parameter that is neither the net's nor the loss's")
     for role in _ROLES:
         members = enumerate(getattr(estimator, role))
@@ -68,7 +78,10 @@ def rebuild(
         if check_count("format", parts["format"]) > _FORMAT:
             raise ValueError(f"Its format {parts['format']} is newer. Upgrade gluon-estimator.")
         builder = Builder(parts["handlers"], supply or {})
-        optimizer = builder.optimizer(parts["optimizer"])
+        further = parts.get("further_trainers", [])
+        for each in further:
+            check_keys("A further trainer", each, ("optimizer", "trained"))
+        optimizers = [builder.optimizer(each["optimizer"]) for each in (parts, *further)]
         described = [parts[role] for role in _ROLES]
         check_keys("It", parts, _KEYS)
         roles = builder.metrics(described, loss, options.get("val_loss"))
@@ -77,8 +90,8 @@ def rebuild(
             warnings.filterwarnings("ignore", "No trainer specified")
             builder.estimator = Estimator(net, loss, roles[0], roles[1], **options)
         release_sparse(net)
-        trained = builder.trained(parts.get("trained"))
-        builder.estimator.trainer = mx.gluon.Trainer(trained, optimizer)
+        trained = [builder.trained(each.get("trained")) for each in (parts, *further)]
+        trainer_list.adopt(builder.estimator, list(map(mx.gluon.Trainer, trained, optimizers)))
         return builder.estimator, [builder.handler(i) for i in range(len(parts["handlers"]))]
     except (
         ValueError,

@@ -64,13 +64,11 @@ class Describer:
         self.gaps[path] = what
         return {"supply": path}
 
-    def optimizer(self, trainer: Trainer) -> Any:
+    def optimizer(self, trainer: Trainer, path: str) -> Any:
         optimizer = trainer.optimizer
         kind = type(optimizer)
         if mx.optimizer.Optimizer.opt_registry.get(kind.__name__.lower()) is not kind:
-            return self.gap(
-                "optimizer", f"a {kind.__name__}, which mx.optimizer has not registered"
-            )
+            return self.gap(path, f"a {kind.__name__}, which mx.optimizer has not registered")
         scale = trainers.gradient_scale(trainer, with_amp=False)
         now = {**vars(optimizer), "learning_rate": optimizer.lr, "rescale_grad": scale}
         if optimizer.lr_scheduler is not None:
@@ -83,11 +81,11 @@ class Describer:
         if "init_updates" in now:  # LBSGD
             now["begin_epoch"] = now["init_updates"] // now["updates_per_epoch"]
         if lost := sorted(names - now.keys() - _NOT_SETTINGS):
-            return self.gap("optimizer", f"a {kind.__name__}, which has no attribute {lost[0]}")
+            return self.gap(path, f"a {kind.__name__}, which has no attribute {lost[0]}")
         if type(optimizer.lr_scheduler) in SCHEDULERS.values():  # which has the rate
             names.remove("learning_rate")
         settings = {name: now[name] for name in sorted(names - _NOT_SETTINGS)}
-        return {"name": kind.__name__, "settings": self.arguments(settings, "optimizer")}
+        return {"name": kind.__name__, "settings": self.arguments(settings, path)}
 
     def metric(self, metric: Metric, path: str) -> Any:
         kind = getattr(metrics, type(metric).__name__, None)

@@ -19,11 +19,11 @@ class AfterUpdate(TrainBegin, BatchEnd, Hooks):
     _update_seen = (0, 0)
 
     def _run_started(self, estimator: Estimator, run: Run) -> None:
-        self._update_seen = update_mark(estimator.trainer, run)
+        self._update_seen = update_mark(estimator, run)
 
     def batch_end(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         run = run_of(estimator)
-        seen, self._update_seen = self._update_seen, update_mark(estimator.trainer, run)
+        seen, self._update_seen = self._update_seen, update_mark(estimator, run)
         if seen != self._update_seen:
             self._after_update(estimator, run)
 

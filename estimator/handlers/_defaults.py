@@ -9,6 +9,7 @@ from .._checks import check_metric_references
 from .._distributed.backends import backend_of
 from .._mxnet import Data, Handler, Metric, Trainer
 from .._run import check_handlers, is_a, traits_of
+from .._step import trainer_list
 from ..data._batches import source_of
 from .gradient_update import GradientUpdateHandler
 from .logging import LoggingHandler
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 def for_fit(
     estimator: Estimator, val_data: Data, event_handlers: Handler | Iterable[Handler] | None
 ) -> list[Any]:
+    trainer_list.check_again(estimator)
     given, metrics = check_handlers(event_handlers), estimator.train_metrics
     defaults: list[Handler] = [StoppingHandler()]  # it takes its limits from the estimator
     if _lacks(given, GradientUpdateHandler):

@@ -8,9 +8,11 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import nullcontext
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from .._checkpoints import retention
+from .._checkpoints.also import check_also
 from .._checkpoints.measurements import (
     Measurement,
     can_validate,
@@ -63,6 +65,8 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         keep_best: Keep this many of the checkpoints with the best `monitor`, however old.
         background: Whether to sync and commit on a thread, so that the files appear a moment
             later. The default is yes, unless a handler of your own might look for them.
+        also: Further things to save and resume, by name: blocks, trainers, and any object with
+            `state_dict` and `load_state_dict`.
 
     Attributes:
         saved_checkpoints: The names of the newest checkpoints, oldest first.
@@ -73,6 +77,7 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
     batch_period: int | None = None
     resume_from_checkpoint = False
     __minute_period: float | None = None
+    __also: Mapping[str, Any] = MappingProxyType({})
     __measurement: Measurement | None = None
     __owes_save = False  # so that `keep_best` has the weights that were just measured
 
@@ -92,6 +97,7 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         minute_period: float | None = None,
         keep_best: int | None = None,
         background: bool | None = None,
+        also: Mapping[str, Any] | None = None,
     ) -> None:
         check_flags(
             save_best=save_best,
@@ -110,7 +116,7 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
         self.resume_from_checkpoint = resume_from_checkpoint
         self.__minute_period = minute_period and check_positive("minute_period", minute_period)
         self.keep_best = check_period("keep_best", keep_best)
-        self.__background = background
+        self.__background, self.__also = background, check_also(also)
         self.current_batch = 0
         self.current_epoch = 0
         self.saved_checkpoints: list[str] = []
@@ -145,7 +151,8 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
             self.best = self._value_monitor.worst
             self.__retention = retention.Retention(self.keep_best or 0, self._value_monitor)
         update_on_this_machine(estimator.trainer, "CheckpointHandler")
-        self.__writer(estimator)  # which takes the folder's lock
+        writer = self.__writer(estimator)  # which takes the folder's lock
+        writer.script.also.add(estimator, self.__also)
         if self.resume_from_checkpoint:
             self._resume_from_checkpoint(estimator)
         run.seeds.after_every_batch |= bool(self.__minute_period)
@@ -153,6 +160,7 @@ class CheckpointHandler(TrainBegin, BatchEnd, EpochEnd, Monitoring):
 
     def _run_started(self, estimator: Estimator, run: Run) -> None:
         self.__start = dataclasses.replace(run.position)
+        self.__writer(estimator).script.also.check_can_save()
         if self.__monitors and run.active and is_ours(self):  # a subclass may save when it likes
             self.__check_can_save_best(estimator, run)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._checkpoints.store import PARAMS, Store
 from .._io import params_file
-from .._mxnet.parameters import structural_names
+from .._mxnet.parameters import structural_names, trainers_of
 from .._mxnet.values import put_weights
 from .._run import Hooks, Run, run_of
 from ..events import TrainEnd
@@ -53,7 +53,7 @@ class CheckpointAveragingHandler(TrainEnd, Hooks):
         means = workers.broadcast(self._means(estimator) if workers.is_first else None)
         parameters = structural_names(estimator.net)
         weights = {parameters[name]: [params_file.as_mxnet(x)] for name, x in means.items()}
-        put_weights(estimator.trainer, weights)
+        put_weights(trainers_of(estimator), weights)
 
     def _means(self, estimator: Estimator) -> dict[str, np.ndarray]:
         best = self.checkpoints.best_checkpoints

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .._checks import check_call
 from .._mxnet import Array, NDArray, mx, trainers
 from .._mxnet.arrays import dense
-from .._mxnet.parameters import arrays_of, matching
+from .._mxnet.parameters import arrays_of, matching, trainers_of
 from .._mxnet.values import device_values, put_weights
 from .._run import Run
 from ..constraints import Mask
@@ -35,7 +35,8 @@ class ConstraintHandler(AfterUpdate):
         self.constraint, self.pattern, self.priority = constraint, pattern, priority
 
     def _run_setup(self, estimator: Estimator, run: Run) -> None:
-        trainers.update_within_reach(estimator.trainer, "ConstraintHandler")
+        for trainer in trainers_of(estimator):
+            trainers.update_within_reach(trainer, "ConstraintHandler")
         self._parameters = matching(estimator.net, self.pattern)
         for parameter in self._parameters.values():
             if isinstance(self.constraint, Mask) and arrays_of(parameter):
@@ -43,11 +44,12 @@ class ConstraintHandler(AfterUpdate):
         self._enrol(estimator, run, ConstraintHandler)
 
     def _after_update(self, estimator: Estimator, run: Run) -> None:
+        listed = trainers_of(estimator)
         for name, parameter in self._parameters.items():
-            masters = trainers.master_copies(estimator.trainer, parameter)
+            masters = [x for each in listed for x in trainers.master_copies(each, parameter)]
             exact = [dense(master) for master in masters] or device_values(parameter)
             if results := [self._constrained(name, array) for array in exact]:
-                put_weights(estimator.trainer, {parameter: results})
+                put_weights(listed, {parameter: results})
 
     def _constrained(self, name: str, weights: Array) -> Array:
         result = self.constraint(weights)

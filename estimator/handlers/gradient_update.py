@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_count, check_flags, check_positive, warn
-from .._mxnet import Trainer, trainers
+from .._mxnet import trainers
 from .._mxnet.arrays import arrays_in
+from .._mxnet.parameters import trainers_of
 from .._run import Hooks, Run, Traits, run_of
 from .._step.fields import batch_step_size, first_input
 from .._step.gradients import Clipping, GradientSums, weigh_among_workers
@@ -66,7 +67,7 @@ class GradientUpdateHandler(BatchEnd, Hooks):
         idle = loss is None and workers.size > 1
         own = 0 if idle else batch_step_size(estimator, kwargs.get("batch"), loss)
         mark_fresh = not self.__update.ignore_stale_grad
-        size = weigh_among_workers(estimator.trainer, workers, own, mark_fresh)
+        size = weigh_among_workers(estimator, workers, own, mark_fresh)
         if self.__accumulate == 1:
             self.__step(estimator, size)
             return
@@ -99,7 +100,7 @@ class GradientUpdateHandler(BatchEnd, Hooks):
         return Traits(runs_when_idle=True, takes_the_step=is_our_step)
 
     def _run_setup(self, estimator: Estimator, run: Run) -> None:
-        self._prepare_trainer(estimator.trainer)
+        self._prepare_trainer(estimator)
         self.skipped_steps = 0
         if self.__accumulate > 1:
             self.__sums = GradientSums(estimator)
@@ -109,16 +110,16 @@ class GradientUpdateHandler(BatchEnd, Hooks):
     def _batches_done(self, estimator: Estimator, run: Run) -> None:
         self.flush(estimator)
 
-    def _prepare_trainer(self, trainer: Trainer) -> None:
-        self.__update.prepare(trainer)
+    def _prepare_trainer(self, estimator: Estimator) -> None:
+        self.__update.prepare(trainers_of(estimator))
 
     def __drop_sums(self) -> None:
         self.__sums = None
 
     def __step(self, estimator: Estimator, size: float) -> None:
-        trainer, fast = estimator.trainer, getattr(estimator, "fast_paths", False)
-        if not self.__update.apply(trainer, run_of(estimator), size, fast):
-            if not (self.skipped_steps or trainers.loss_scaler(trainer)):
+        listed, fast = trainers_of(estimator), getattr(estimator, "fast_paths", False)
+        if not self.__update.apply(listed, run_of(estimator), size, fast):
+            if not (self.skipped_steps or trainers.loss_scaler(listed[0])):
                 warn(
                     "A gradient holds NaN or infinity, so its step was skipped. "
                     "The handler's skipped_steps counts these.",

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .._checks import check_metrics
 from .._mxnet import Metric
 from .._mxnet.arrays import plain
+from .._mxnet.parameters import trainers_of
 from .._run import Hooks, Run, Traits, run_of
 from .._run.readings import named_values
 from .._step.fields import samples_in
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 def format_rate(rate: float) -> str:
     """Four decimals, unless they would be more than 5% off."""
     return f"{rate:.4f}" if abs(round(rate, 4) - rate) <= 0.05 * abs(rate) else f"{rate:.4g}"
+
+
+def format_rates(estimator: Estimator) -> str:
+    return ", ".join(format_rate(trainer.learning_rate) for trainer in trainers_of(estimator))
 
 
 class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, BatchEnd, Hooks):
@@ -53,8 +58,8 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
         self.train_start = time.time()
         estimator.logger.info(
             "Training begin: using optimizer %s with current learning rate %s ",
-            type(estimator.trainer.optimizer).__name__,
-            format_rate(estimator.trainer.learning_rate),
+            ", ".join(type(trainer.optimizer).__name__ for trainer in trainers_of(estimator)),
+            format_rates(estimator),
         )
         if estimator.max_epoch or estimator.max_batch is None:
             estimator.logger.info("Train for %d epochs.", estimator.max_epoch)
@@ -76,7 +81,7 @@ class LoggingHandler(TrainBegin, TrainEnd, EpochBegin, EpochEnd, BatchBegin, Bat
         self.epoch_start = time.time()
         run = run_of(estimator)
         if not run.evaluation:
-            rate = format_rate(estimator.trainer.learning_rate)
+            rate = format_rates(estimator)
             estimator.logger.info(
                 "[Epoch %d] Begin, current learning rate: %s", self.current_epoch, rate
             )

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from .._checks import check_count, check_flags, check_no_scheduler, check_number
 from .._mxnet import Metric
+from .._mxnet.parameters import trainers_of
 from .._mxnet.trainers import update_on_this_machine
 from .._run import Hooks, Monitor, Run, Traits, run_of
 from .._run.best_weights import BestWeights
 from .._run.tracker import Tracker
 from ..events import EpochEnd, TrainBegin
-from .logging import format_rate
+from .logging import format_rates
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
@@ -23,7 +24,8 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd, Hooks):
 
     An improvement beats the best by `min_delta`. The rate goes no lower than `min_lr`; with
     `stop_at_floor`, a plateau at that rate ends the run. With `restore_best`, each plateau also
-    takes the weights back to the best so far.
+    takes the weights back to the best so far. Of several trainers, each rate is lowered in this
+    way, and the floor is reached when all are at it.
     """
 
     _handler_traits = Traits(tunes_optimizer=True)
@@ -56,8 +58,9 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd, Hooks):
         self._reset()
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        check_no_scheduler(estimator.trainer, self)
-        update_on_this_machine(estimator.trainer, "ReduceLROnPlateauHandler")
+        for trainer in trainers_of(estimator):
+            check_no_scheduler(trainer, self)
+            update_on_this_machine(trainer, "ReduceLROnPlateauHandler")
         self._monitor.bind(estimator, run := run_of(estimator))
         self._reset()
         self._enrol(estimator, run, ReduceLROnPlateauHandler)
@@ -100,13 +103,14 @@ class ReduceLROnPlateauHandler(TrainBegin, EpochEnd, Hooks):
         self._best_weights = BestWeights(self._monitor)
 
     def _reduce(self, estimator: Estimator) -> None:
-        rate = estimator.trainer.learning_rate
-        if rate > self.min_lr * (1 + 1e-9):  # 0.1 * 0.1 is a hair above 0.01
-            estimator.trainer.set_learning_rate(max(rate * self.factor, self.min_lr))
+        floor = self.min_lr * (1 + 1e-9)  # 0.1 * 0.1 is a hair above 0.01
+        if above := [each for each in trainers_of(estimator) if each.learning_rate > floor]:
+            for trainer in above:
+                trainer.set_learning_rate(max(trainer.learning_rate * self.factor, self.min_lr))
             estimator.logger.info(
                 "[Epoch %d] ReduceLROnPlateauHandler: learning rate is now %s",
                 run_of(estimator).epoch,
-                format_rate(estimator.trainer.learning_rate),
+                format_rates(estimator),
             )
         elif self.stop_at_floor:
             estimator.stop(f"{self._monitor.name} stopped improving at the lowest learning rate")

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._checks import check_call, check_no_scheduler, check_number
-from .._mxnet import Trainer, mx
+from .._mxnet import Optimizer, mx
+from .._mxnet.parameters import trainers_of
 from .._mxnet.trainers import updaters, updates_on_servers
 from .._run import Hooks, Traits, run_of
 from ..events import BatchBegin, EpochBegin, TrainBegin
@@ -15,12 +16,17 @@ from ..events import BatchBegin, EpochBegin, TrainBegin
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
+_IN_PROPORTION = ("lr", "wd")
+
 
 class ScheduleHandler(TrainBegin, EpochBegin, BatchBegin, Hooks):
     """Set the optimizer's `attribute`, such as "learning_rate", "wd" or "momentum".
 
     `schedule` is a function or an `mx.lr_scheduler`. It is called before each epoch, or with
     `by="batch"` before each batch, with the number of those done so far.
+
+    Of several trainers, the first gets the scheduled "learning_rate" or "wd", and the others keep
+    their proportion to it. Any other attribute is set alike on each optimizer that has it.
     """
 
     _handler_traits = Traits(runs_when_idle=True, tunes_optimizer=True)
@@ -42,14 +48,16 @@ class ScheduleHandler(TrainBegin, EpochBegin, BatchBegin, Hooks):
         self._name = "lr" if attribute == "learning_rate" else attribute
 
     def train_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
-        optimizer = estimator.trainer.optimizer
+        optimizers = [trainer.optimizer for trainer in trainers_of(estimator)]
+        held = {name: x for optimizer in optimizers for name, x in vars(optimizer).items()}
         if self._name == "lr":
-            check_no_scheduler(estimator.trainer, self)
-        elif not isinstance(self._name, str) or self._name not in vars(optimizer):
-            names = [name for name, x in vars(optimizer).items() if isinstance(x, float)]
+            for trainer in trainers_of(estimator):
+                check_no_scheduler(trainer, self)
+        elif not isinstance(self._name, str) or self._name not in held:
+            kinds = " or ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
+            names = [name for name, x in held.items() if isinstance(x, float)]
             raise ValueError(
-                f"{type(optimizer).__name__} has no attribute {self.attribute!r}. "
-                f"Choose from {', '.join(names)}."
+                f"{kinds} has no attribute {self.attribute!r}. Choose from {', '.join(names)}."
             )
         # MXNet's schedulers remember how far they have got, and a run must start clean.
         stateful = isinstance(self.schedule, mx.lr_scheduler.LRScheduler)
@@ -57,20 +65,42 @@ class ScheduleHandler(TrainBegin, EpochBegin, BatchBegin, Hooks):
 
     def epoch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         position = run_of(estimator).position
-        self._set(estimator.trainer, position.epoch if self.by == "epoch" else position.batch)
+        self._set(estimator, position.epoch if self.by == "epoch" else position.batch)
 
     def batch_begin(self, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
         if self.by == "batch":
-            self._set(estimator.trainer, run_of(estimator).position.batch)
+            self._set(estimator, run_of(estimator).position.batch)
 
-    def _set(self, trainer: Trainer, done: int) -> None:
-        if updates_on_servers(trainer):
+    def _set(self, estimator: Estimator, done: int) -> None:
+        first, *further = trainers_of(estimator)
+        if updates_on_servers(first):
             raise ValueError(
                 "ScheduleHandler cannot reach an optimizer that runs on the servers. "
                 "Create the trainer with update_on_kvstore=False."
             )
         value = check_number(f"The schedule's value at {self.by} {done}", self._schedule(done))
-        if self._name == "momentum" and value and not trainer.optimizer.momentum:
-            for updater in updaters(trainer):  # no velocity is kept while the momentum is 0
-                updater.states = {i: x for i, x in updater.states.items() if x is not None}
-        setattr(trainer.optimizer, self._name, value)
+        for trainer in (*further, first):  # the others' shares are of the first one's old value
+            optimizer, own = trainer.optimizer, value
+            if self._name not in vars(optimizer):
+                continue
+            if trainer is not first and self._name in _IN_PROPORTION:
+                own = value * self._share(optimizer, first.optimizer)
+            if self._name == "momentum" and value and not optimizer.momentum:
+                for updater in updaters(trainer):  # no velocity is kept while the momentum is 0
+                    updater.states = {i: x for i, x in updater.states.items() if x is not None}
+            setattr(optimizer, self._name, own)
+
+    def _share(self, optimizer: Optimizer, first: Optimizer) -> float:
+        """The optimizer keeps it, so that it outlasts a value of 0, in a checkpoint too."""
+        key = f"_share_of_{self._name}"
+        own, lead = getattr(optimizer, self._name), getattr(first, self._name)
+        share = getattr(optimizer, key, 1.0)
+        if own != lead * share:
+            if not lead:
+                raise ValueError(
+                    f"The first trainer's {self.attribute} is 0 and another's is {own}, so "
+                    "ScheduleHandler cannot keep their proportion. List that other one first."
+                )
+            share = own / lead
+        setattr(optimizer, key, share)
+        return share

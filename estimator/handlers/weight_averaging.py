@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._checks import check_flags, check_number, warn
-from .._mxnet.parameters import arrays_of, distinct_parameters
+from .._mxnet.parameters import arrays_of, distinct_parameters, trainers_of
 from .._mxnet.trainers import check_weights_can_be_set
 from .._mxnet.values import device_values, distinct_values, put_weights, show_weights
 from .._run import Run
@@ -138,4 +138,4 @@ class WeightAveragingHandler(AfterUpdate):
             if self.last_fraction and not self._count:
                 estimator.logger.warning("WeightAveragingHandler: the run ended before its turn")
             averages = {self._parameters[name]: each for name, each in self._averages.items()}
-            put_weights(estimator.trainer, averages)
+            put_weights(trainers_of(estimator), averages)

@@ -322,6 +322,55 @@ def unsupported(job):
             return [reason, str(error), *(str(each.message) for each in caught)]
 
 
+def with_two_trainers(job):
+    """They take the place of the job's own, so no other scenario can share their launch."""
+    if len(job.est.trainers) == 1:
+        kinds, listed = [("sgd", {"momentum": 0.9}), ("adam", {})], []
+        for layer, (name, settings) in zip(job.net, kinds):
+            arguments = layer.collect_params(), name, {"learning_rate": 0.1, **settings}
+            if ENGINE == "horovod":
+                listed.append(hvd.DistributedTrainer(*arguments, prefix=name))
+            else:
+                listed.append(gluon.Trainer(*arguments, kvstore=STORE))
+        job.est, job.trainer = estimator.Estimator(job.net, job.est.loss, trainer=listed), listed[0]
+        job.est.logger.handlers[:] = [Lines()]
+    return job
+
+
+def two_clipped(job):
+    return clipped(with_two_trainers(job))
+
+
+def two_failing(job):
+    return failure_in_data(with_two_trainers(job)), job.fit()["weights"]
+
+
+class Counting:
+    count = 0
+
+    def add(self):
+        self.count += RANK + 1
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def two_resumed(job):
+    """The second run takes up the first one's checkpoint of the tenth batch."""
+    outcomes = []
+    for _ in range(2):
+        own = Counting()
+
+        options = {"epoch_period": None, "batch_period": 10, "resume_from_checkpoint": True}
+        saver = handlers.CheckpointHandler(FOLDER / f"two{RANK}", also={"own": own}, **options)
+        outcome = with_two_trainers(job).fit(saver, handlers.on("batch_end")(own.add))
+        outcomes.append({"count": own.count, **{k: outcome[k] for k in ("weights", "history")}})
+    return outcomes
+
+
 def main():
     names = sys.argv[3:]
     if names[0] in ("resumable", "killed"):

@@ -1,0 +1,54 @@
+"""Gives an estimator several trainers, once it is sure that they can work side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import combinations
+
+from .._distributed.backends import share_backend
+from .._mxnet import Model, Trainer, mx, trainers
+from .._mxnet.parameters import set_trainers, trainers_of
+
+
+def adopt(model: Model, listed: Sequence[Trainer]) -> None:
+    if not listed:
+        raise ValueError("trainer is an empty list. Put a gluon.Trainer in it, or leave it out.")
+    _check(listed)
+    set_trainers(model, listed)
+
+
+def check_again(model: Model) -> None:
+    """A script may have replaced `trainer` since."""
+    if isinstance(model.trainer, (list, tuple)):
+        raise ValueError(
+            "The estimator's trainer has been set to a list. Pass it as Estimator(trainer=[...])."
+        )
+    if len(listed := trainers_of(model)) > 1:
+        _check(listed)
+
+
+def _check(listed: Sequence[Trainer]) -> None:
+    for index, trainer in enumerate(listed):
+        if not isinstance(trainer, mx.gluon.Trainer):
+            raise ValueError(f"trainer[{index}] is {trainer!r}, but must be a gluon.Trainer.")
+    for (i, one), (j, other) in combinations(enumerate(listed), 2):
+        both, theirs = f"trainer[{i}] and trainer[{j}]", set(trainers.parameters_of(other))
+        for parameter in filter(theirs.__contains__, trainers.parameters_of(one)):
+            raise ValueError(
+                f"The parameter {parameter.name} is in both {both}, so it would be updated twice. "
+                "Give each parameter to one trainer."
+            )
+        if one.optimizer is other.optimizer:
+            raise ValueError(
+                f"{both} have the same optimizer object, which would mix up their parameters. "
+                "Create an optimizer for each."
+            )
+        store, second = (trainers.store_settings(each).get("kvstore") for each in (one, other))
+        is_local = "dist" not in trainers.store_kind(one)
+        if is_local and store is second and not isinstance(store, (str, type(None))):
+            raise ValueError(
+                f"{both} have the same kvstore object, which would mix up their parameters. "
+                "Give each the kvstore's name instead."
+            )
+    if len(listed) > 1:
+        share_backend(listed)
