@@ -1,4 +1,4 @@
-"""Every Python example in the manual runs, a page at a time, and every link leads somewhere."""
+"""The manual's examples run, a page or a recipe at a time, and every link leads somewhere."""
 
 import re
 
@@ -15,9 +15,13 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join([*examples(page), "print('ran to the end')"]))
+SCRIPTS = {page.name: examples(page) for page in PAGES if examples(page)}
+SCRIPTS.update({f"recipes.md-{i}": [x] for i, x in enumerate(SCRIPTS.pop("recipes.md"))})
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_examples_run(name, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join([*SCRIPTS[name], "print('ran to the end')"]))
     assert output_of("page.py", cwd=tmp_path).endswith("ran to the end\n")
 
 
