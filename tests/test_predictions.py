@@ -107,7 +107,7 @@ def test_several_outputs_and_labels():
         {"batch_size": None, "batch_sampler": Buckets(24, 4)},
         {"sampler": [*range(27), 28, 27]},
     ],
-    ids=str,
+    ids="+".join,
 )
 def test_predict_warns_when_its_rows_are_not_the_datasets(options, fast_paths):
     with pytest.warns(UserWarning, match="rows are not those of the dataset") as caught:

@@ -210,3 +210,31 @@ def test_a_value_of_several_rounds_arrives_exactly():
 
     value = np.random.rand(100_001)
     np.testing.assert_array_equal(allgather.gather(Echo, value)[0], value)
+
+
+@pytest.fixture(scope="module")
+def with_two_trainers(tmp_path_factory):
+    scenarios = "two_clipped", "two_failing", "two_resumed"
+    return results(tmp_path_factory.mktemp("two"), ENGINE, 2, *scenarios)
+
+
+def test_two_trainers_match_one_worker_on_the_whole_batch(with_two_trainers, tmp_path):
+    (single,) = results(tmp_path, "none", 1, "two_clipped")
+    first, second = (worker["two_clipped"]["weights"] for worker in with_two_trainers)
+    assert first == second
+    for name, values in single["two_clipped"]["weights"].items():
+        np.testing.assert_allclose(first[name], values, atol=1e-5)
+
+
+def test_a_worker_that_raises_between_two_trainers_ends_the_other(with_two_trainers):
+    first, second = (worker["two_failing"] for worker in with_two_trainers)
+    assert "Worker 1 failed" in first[0]
+    assert second[0].startswith("ZeroDivisionError")
+    assert first[1] == second[1]  # the weights after the next run
+
+
+def test_a_resume_is_exact_with_each_workers_own_objects(with_two_trainers):
+    for rank, worker in enumerate(with_two_trainers):
+        whole, resumed = worker["two_resumed"]
+        assert resumed == whole
+        assert resumed["count"] == 12 * (rank + 1)
