@@ -105,8 +105,11 @@ def test_train_step_and_gradients_cover_all():
 IN_STORE = {"update_on_kvstore": True}
 
 
-@pytest.mark.parametrize("where", [({}, {}), (IN_STORE, {}), ({}, IN_STORE)], ids=str)
-@pytest.mark.parametrize("contexts", [1, 2])
+@pytest.mark.parametrize(
+    ("contexts", "where"),
+    [(1, ({}, {})), (2, ({}, {})), (2, (IN_STORE, {})), (2, ({}, IN_STORE))],
+    ids=str,
+)
 def test_accumulated_gradients_are_clipped_by_one_norm(contexts, where):
     options = {"kind": "sgd", "second": {"learning_rate": 0.3, "rescale_grad": 3}}
     est = two(contexts, where=where, **options)

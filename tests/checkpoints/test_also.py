@@ -146,7 +146,7 @@ def test_a_renamed_object_is_missed(tmp_path):
     job(tmp_path, {"old": Noise()})
     with pytest.warns(RuntimeWarning) as caught:
         job(tmp_path, {"new": Noise()})
-    first, second = (str(each.message) for each in caught)
+    first, second = (str(each.message) for each in caught if each.category is RuntimeWarning)
     assert "nothing for also['new']" in first
     assert "has also['old'], and this run has not" in second
 
