@@ -35,6 +35,11 @@ class Fault(IntEnum):
     BAD_PREDICTION = 2
     NO_MEMORY = 3
 
+class Notice(IntEnum):
+    NO_NOTICE = 0
+    ODD_PREDICTION = 1
+    STRAY_LABEL = 2
+
 class OnePush:
     def __enter__(self) -> None: ...
     def __exit__(self, *error: object) -> None: ...

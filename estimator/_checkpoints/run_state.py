@@ -177,7 +177,16 @@ def restore_rest(model: Model, run: Run, state: dict[str, Any], also: Also) -> N
         if saved is None:
             continue
         if "state" in saved and hasattr(metric, "load_state_dict"):
-            metric.load_state_dict(saved["state"])
+            try:
+                metric.load_state_dict(saved["state"])
+            except ValueError as error:
+                if not isinstance(metric, Compiled):
+                    raise
+                warn(
+                    "A metric's settings have changed since the checkpoint, so it counts only the "
+                    f"batches from here on. {str(error).rpartition('. ')[0]}."
+                )
+                continue
         vars(metric).update(saved["attributes"])
     if state["position"]["epoch_closed"] and run.stop is None and not run.workers.is_first:
         for metric in (*model.train_metrics, *run.tracker.history_only):

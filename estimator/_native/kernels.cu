@@ -3,6 +3,7 @@
 
 enum Rule { INDEX, ARGMAX, THRESHOLD };
 enum Fault { NO_FAULT, BAD_LABEL, BAD_PREDICTION };
+enum Notice { NO_NOTICE, ODD_PREDICTION, STRAY_LABEL };
 
 constexpr int NEGATIVE_SCAN = 512;
 constexpr double LOGIT_RANGE = 16;
@@ -91,8 +92,8 @@ struct Kernel {
         if (header->fault == 0) header->fault = (int)fault, header->bad_value = value;
     }
 
-    INLINE void notice() {
-        if (!has_noticed) header->notice = has_noticed = true;
+    INLINE void notice(Notice what = ODD_PREDICTION) {
+        if (!has_noticed) header->notice = what, has_noticed = true;
     }
 
     INLINE bool is_above(double score) {
@@ -156,7 +157,7 @@ struct TopK : Kernel {
 
     INLINE bool aim_at(double named, Index row) {
         if ((is_padding = is_ignored(named))) return false;
-        if (!(-1 < named && named < plan.classes)) return false;  // a miss
+        if (!(-1 < named && named < plan.classes)) return notice(STRAY_LABEL), false;  // a miss
         target = named;
         score = pred(cube().start(row) + target * plan.inner);
         return true;

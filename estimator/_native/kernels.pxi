@@ -65,6 +65,11 @@ cpdef enum Fault:
     BAD_PREDICTION
     NO_MEMORY
 
+cpdef enum Notice:
+    NO_NOTICE
+    ODD_PREDICTION  # which is what a true condition gives
+    STRAY_LABEL
+
 cdef enum:
     BLOCK = 512           # values widened at a time: two blocks stay in the first-level cache
     NEGATIVE_SCAN = 512   # scores searched for a negative, besides those that the labels pick
@@ -107,7 +112,7 @@ cdef struct Sums:
     int64_t capacity
     Fault fault
     double bad_value
-    bint notice  # something deserves the metric's one warning
+    int notice  # a Notice: what deserves the metric's one warning
 
 
 cdef struct Work:
@@ -243,7 +248,10 @@ cdef inline int64_t classes_in_rows(
     return <int64_t>greatest + 1
 
 
-cdef int64_t top_k_hits(Work* w, int64_t begin, int64_t end, int64_t* ignored) noexcept nogil:
+cdef int64_t top_k_hits(
+    Work* w, int64_t begin, int64_t end, int64_t* ignored, int64_t* no_class
+) noexcept nogil:
+    """`no_class` counts the labels that name none, with those that are ignored."""
     cdef double[BLOCK] block
     cdef const double* labels = block
     cdef int64_t i, n, skipped, hits = 0
@@ -262,6 +270,10 @@ cdef int64_t top_k_hits(Work* w, int64_t begin, int64_t end, int64_t* ignored) n
                 block[i] = -1 if is_ignored(w.plan, labels[i]) else labels[i]  # never a hit
             labels = block
             ignored[0] += skipped
+        skipped = 0
+        for i in range(n):
+            skipped += not ((labels[i] > -1) & (labels[i] < classes))
+        no_class[0] += skipped
         if w.pred.dtype == T_F32 and w.plan.inner == 1:
             hits += w.loops.hits_f32(
                 <const float*>w.pred.data + begin * classes, classes, labels, n, k
@@ -279,13 +291,14 @@ cdef struct Hits:
     Work* work
     int64_t[COUNTING_THREADS] by_part
     int64_t[COUNTING_THREADS] ignored
+    int64_t[COUNTING_THREADS] no_class
 
 
 cdef void count_part(void* argument, int64_t part, int64_t parts) noexcept nogil:
     cdef Hits* hits = <Hits*>argument
-    cdef int64_t rows = hits.work.rows
+    cdef int64_t begin = hits.work.rows * part // parts, end = hits.work.rows * (part + 1) // parts
     hits.by_part[part] = top_k_hits(
-        hits.work, rows * part // parts, rows * (part + 1) // parts, &hits.ignored[part]
+        hits.work, begin, end, &hits.ignored[part], &hits.no_class[part]
     )
 
 
@@ -302,6 +315,8 @@ cdef void top_k(Work* w) noexcept nogil:
     for i in range(COUNTING_THREADS):
         hits += counts.by_part[i]
         rows -= counts.ignored[i]
+        if counts.no_class[i] > counts.ignored[i]:
+            w.sums.notice = STRAY_LABEL
     add_ratio(w, hits, rows)
 
 

@@ -92,7 +92,7 @@ cpdef float read_alone(value) except? -1:
 
 cpdef float read_in_list(value) except? -1:
     """What an operator makes of this number in a list, where it rounds the text just once."""
-    cdef bytes text = repr(value).encode()
+    cdef bytes text = str(value).encode()  # numpy 2's repr names the type
     cdef char* end
     cdef float result = nearest_float(text, &end)
     if end[0] or not isfinite(result):

@@ -154,7 +154,10 @@ class Monitor:
         if value is None:
             return None
         if not isinstance(value, numbers.Real):
-            raise ValueError(f"{self.name!r} is not one number, so it cannot be monitored.")
+            raise ValueError(
+                f"{self.name!r} is not one number, so it cannot be monitored. "
+                "Monitor a metric that gives one, as with average='macro'."
+            )
         self._measured = True
         return float(value)
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from .._checks import warn
 from .._extras import require
 from .._io import atomic, codec
 from . import _csv, _plot, _table
@@ -72,7 +73,11 @@ class History(Mapping[str, Series]):
         With `path`, also save it, in the format that the suffix names.
         """
         names = [names] if isinstance(names, str) else names
-        figure = _plot.figure({name: self[name] for name in (self if names is None else names)})
+        series = {name: self[name] for name in (self if names is None else names)}
+        for name in () if names is None else series:
+            if series[name] and not _plot.is_drawable(series[name]):
+                warn(f"{name!r} is not drawn, as its values are not single numbers.")
+        figure = _plot.figure(series)
         if path is not None:
             with atomic.replacing(path, durable=False) as staged:
                 figure.savefig(staged, format=Path(path).suffix[1:].lower() or "png", dpi=110)

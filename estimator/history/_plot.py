@@ -39,12 +39,12 @@ def _png(drawn: Any) -> bytes:
     return file.getvalue()
 
 
+def is_drawable(values: Any) -> bool:
+    return bool(values) and all(isinstance(value, numbers.Real) for value in values)
+
+
 def figure(series: Mapping[str, Any]) -> Any:
-    drawable = {
-        name: values
-        for name, values in series.items()
-        if values and all(isinstance(value, numbers.Real) for value in values)
-    }
+    drawable = {name: values for name, values in series.items() if is_drawable(values)}
     panels = dict(list(_panels(drawable).items())[:_MOST_PANELS]) or {"nothing measured yet": {}}
     by_epoch = all(len(set(each.epochs)) == len(each) for each in drawable.values())
     columns = min(len(panels), 3)

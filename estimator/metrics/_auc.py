@@ -11,6 +11,7 @@ from .._metrics import Kernel
 from ._base import Names, Setting, one_of
 from ._multilabel import MultiLabel
 from ._plan import Plan, Shape, check_single_label, mismatch, one_per_label, scores
+from ._pooled import LayoutSetting
 
 _LARGE_ERROR = 0.01
 _MAX_BINS = 1 << 26  # of all classes together, which take 1 GiB
@@ -19,7 +20,7 @@ _MAX_BINS = 1 << 26  # of all classes together, which take 1 GiB
 class _Area(MultiLabel):
     """Keeps a histogram of scores, or one for each class. Samples that share a bin are ties."""
 
-    bins = Setting(8192)
+    bins = LayoutSetting(8192)
     from_logits = Setting(False)
     _valid_labels = "Labels must be 0 or 1."
     _valid_predictions = "Give probabilities from 0 to 1, or logits with from_logits=True."
@@ -37,6 +38,19 @@ class _Area(MultiLabel):
     def error_bound(self) -> float:
         """The exact area lies within this of the value that `get` returns, or of each of them."""
         return self._estimate(self._sums)[1] if self.num_inst else nan
+
+    def load_state_dict(self, state: Any) -> None:
+        if "layout" not in state and not self.multilabel:  # format 1 tells by its length alone
+            bins = len(state.get("_global_sums", ())) // 2 or self.bins
+            state = {**state, "layout": f"{bins} bins"}
+        super().load_state_dict(state)
+
+    @property
+    def _layout(self) -> str:
+        if self._by_sample:
+            return super()._layout
+        by_class = self.multilabel and self.average != "micro"
+        return f"{self.bins} bins{' for each class' * by_class}"
 
     def _check_settings(self) -> None:
         one_of("average", self.average, ("micro", "macro", "weighted", "samples", None))

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar, Union
 import numpy as np
 
 from .._checks import warn
-from .._metrics import Accumulator, Fault, added_in_turn
+from .._metrics import Accumulator, Fault, Notice, added_in_turn
 from .._mxnet import IS_MXNET_2, Array, Metric, mx, mx_metric
 from ._arrays import as_array, by_device
 from ._device import DeviceSums, Partial, copied_to
@@ -29,6 +29,11 @@ GIVEN_LOGITS = (
     "was given a score outside 0 to 1, but its threshold is a probability. "
     "For logits, pass from_logits=True."
 )
+_STRAY_LABEL = (
+    "was given a label that is not one of the classes, and counts it as a miss. "
+    "If it is padding, set ignore_label to that value."
+)
+_LAYOUT = "layout"  # in a state, beside the attributes
 # The public metrics by name. A class enters by declaring `higher_is_better`.
 REGISTRY: dict[str, type[Compiled]] = {}
 
@@ -151,6 +156,12 @@ class Compiled(mx_metric.EvalMetric):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the counts with those from `state_dict` of a metric of the same kind."""
+        state = dict(state)
+        if (layout := state.pop(_LAYOUT, "")) != self._layout:
+            raise ValueError(
+                f"Metric {self.name!r} keeps {self._layout or 'plain counts'}, but the state holds "
+                f"{layout or 'plain counts'}. Load the state of a metric with the same settings."
+            )
         if set(state) != set(self._state):
             raise ValueError(
                 f"{type(self).__name__} keeps {sorted(self._state)}, but the state holds "
@@ -185,6 +196,11 @@ class Compiled(mx_metric.EvalMetric):
     def _plan(self, label: Shape, pred: Shape) -> Plan:
         raise NotImplementedError
 
+    @property
+    def _layout(self) -> str:
+        """What its sums stand for, where settings decide that. Stored states hold these words."""
+        return ""
+
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
         """Add the sums from the host and from each device to the attributes."""
         totals, counts = columns(partials, 2)
@@ -201,6 +217,7 @@ class Compiled(mx_metric.EvalMetric):
 
     def _counts(self) -> dict[str, Any]:
         counts = {name: self._read(name) for name in self._state}
+        counts.update({_LAYOUT: self._layout} if self._layout else {})
         return {name: x if np.ndim(x) else np.asarray(x).tolist() for name, x in counts.items()}
 
     def _add(self, totals: list[float], count: float) -> None:
@@ -216,7 +233,7 @@ class Compiled(mx_metric.EvalMetric):
         self._kwargs.pop("has_global_stats", None)  # MXNet 2 takes it for a setting
         for name, value in settings.items():
             setattr(self, name, value)
-            if value != getattr(type(self), name).default:
+            if np.ndim(value) or value != getattr(type(self), name).default:
                 self._kwargs[name] = value
 
     def _warn_once(self, message: str) -> None:
@@ -252,7 +269,8 @@ class Compiled(mx_metric.EvalMetric):
             if partial.fault:
                 raise self._error(partial)
             if partial.notice:
-                self._warn_once(self._notice)
+                is_label = partial.notice == Notice.STRAY_LABEL
+                self._warn_once(_STRAY_LABEL if is_label else self._notice)
 
     def _error(self, partial: Partial) -> Exception:
         if partial.fault == Fault.NO_MEMORY:

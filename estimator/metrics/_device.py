@@ -23,7 +23,7 @@ class Partial(NamedTuple):
     sums: np.ndarray
     fault: int = 0
     bad_value: float = 0.0
-    notice: bool = False
+    notice: int = 0
     failure: Exception | None = None
 
 
@@ -64,7 +64,7 @@ class _DeviceAccumulator:
             sums = np.pad(self._plan.trimmed(sums).astype(np.float64), (self._start, 0))
         else:
             sums = np.empty(0)
-        return Partial(sums, int(fault), bad_value, bool(notice), failure)
+        return Partial(sums, int(fault), bad_value, int(notice), failure)
 
 
 class DeviceSums:

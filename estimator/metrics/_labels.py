@@ -5,7 +5,7 @@ from __future__ import annotations
 from numbers import Real
 from typing import Any
 
-from .._metrics import Fault
+from .._metrics import Fault, Rule
 from ._base import Compiled, Setting
 from ._device import Partial
 from ._plan import Plan, Shape
@@ -28,10 +28,16 @@ class ReadsLabels(Compiled):
         plan = super()._full_plan(label, pred)
         if self.ignore_label is None:
             return plan
+        if plan.label_rule == Rule.ARGMAX and self.ignore_label not in range(plan.classes):
+            raise ValueError(
+                f"ignore_label is {self.ignore_label!r}, but a one-hot label can name only one of "
+                f"its {plan.classes} classes. Give class indices as labels, with sparse_label=True."
+            )
         return plan._replace(has_ignore=True, ignore=float(self.ignore_label))
 
     def _error(self, partial: Partial) -> Exception:
         error = super()._error(partial)
-        if partial.fault == Fault.BAD_LABEL and self.ignore_label is None:
-            return ValueError(f"{error} To skip padding, set ignore_label.")
-        return error
+        if partial.fault != Fault.BAD_LABEL:
+            return error
+        now = "" if self.ignore_label is None else f", which is {self.ignore_label!r} now"
+        return ValueError(f"{error} To skip padding, set ignore_label{now}.")

@@ -10,6 +10,7 @@ from typing import Any
 from .._metrics import Kernel
 from .._mxnet import mx_metric, namesake
 from ._base import Compiled, Names, Setting
+from ._labels import ReadsLabels
 from ._plan import Plan, Shape, scores
 
 
@@ -138,24 +139,18 @@ class LossParts(mx_metric.EvalMetric):
         return self.members[name]
 
 
-class _LogLoss(Compiled):
+class _LogLoss(ReadsLabels):
     axis = Setting(1)
     from_logits = Setting(False)
-    ignore_label = Setting()
     _shares_plans = True
     _notice = (
         "was given a negative score, but reads probabilities. For logits, use the metric of "
         "this name in estimator.metrics with from_logits=True."
     )
-    _valid_labels = Compiled._valid_labels + " To skip padding, set ignore_label."
 
     def _plan(self, label: Shape, pred: Shape) -> Plan:
-        return scores(Kernel.LOG_LOSS, label, pred, self.axis)._replace(
-            logits=self.from_logits,
-            truncate=True,
-            has_ignore=self.ignore_label is not None,
-            ignore=float(self.ignore_label or 0),
-        )
+        plan = scores(Kernel.LOG_LOSS, label, pred, self.axis)
+        return plan._replace(logits=self.from_logits, truncate=True)
 
 
 class _Entropy(_LogLoss):

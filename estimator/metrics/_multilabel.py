@@ -8,14 +8,26 @@ from .._metrics import Kernel, added_in_turn
 from ._base import Setting, columns
 from ._labels import ReadsLabels
 from ._plan import Plan, Shape, along_axis, mismatch, same_layout
-from ._pooled import Pooled
+from ._pooled import LayoutSetting, Pooled
 
 
 class MultiLabel(ReadsLabels, Pooled):
-    multilabel = Setting(False)
-    average = Setting("macro")
+    multilabel = LayoutSetting(False)
+    average = LayoutSetting("macro")
     axis = Setting(1)
     _sample_sums = 2  # how many its kernel for average="samples" keeps
+    _width: int | None = None  # the number of classes in the updates since the last reset
+
+    def reset(self) -> None:
+        super().reset()
+        if vars(self).pop("_width", None):
+            self._accumulator.forget_plans()
+
+    @property
+    def _layout(self) -> str:
+        if not self.multilabel:
+            return ""
+        return "multi-label sums by sample" if self._by_sample else "multi-label counts by class"
 
     @property
     def _by_sample(self) -> bool:
@@ -27,13 +39,27 @@ class MultiLabel(ReadsLabels, Pooled):
                 "average is 'samples', but must be another where each sample has one label. "
                 "For several, pass multilabel=True."
             )
+        if self.multilabel and self.ignore_label in (0, 1):
+            raise ValueError(
+                f"ignore_label is {self.ignore_label!r}, but with multilabel=True, 0 and 1 are the "
+                "labels themselves. Mark what is to be left out with another value, such as -1."
+            )
 
     def _columns(self, kernel: Kernel, label: Shape, pred: Shape) -> Plan:
         if not same_layout(label, pred):
             raise mismatch(
                 label, pred, "With multilabel=True, give a label of 0 or 1 for each score."
             )
-        return along_axis(kernel, pred, self.axis)
+        plan = along_axis(kernel, pred, self.axis)
+        if self.average not in ("micro", "samples"):
+            if self._width not in (None, plan.classes):
+                raise ValueError(
+                    f"Metric {self.name!r} has had {self._width} classes along axis {self.axis}, "
+                    f"but predictions of shape {pred} have {plan.classes}. Set `axis` to the axis "
+                    "of the classes, or reset the metric."
+                )
+            self._width = plan.classes
+        return plan
 
     def _fold(self, partials: list[np.ndarray], updates: int) -> None:
         if not self._by_sample:

@@ -174,6 +174,11 @@ def scores(kernel: Kernel, label: Shape, pred: Shape, axis: int | None) -> Plan:
 
 def thresholded(kernel: Kernel, rows: int, threshold: float, from_logits: bool) -> Plan:
     """One score a label. With `from_logits`, the threshold is still a probability."""
+    if isinstance(threshold, (str, list, tuple)) or np.size(threshold) != 1:
+        raise ValueError(
+            f"threshold is {threshold!r}, but must be one number. For one for each class, "
+            "subtract them from the scores, and set threshold=0."
+        )
     logits = from_logits or not 0 < threshold < 1
     if from_logits and not 0 <= threshold <= 1:
         raise ValueError(f"threshold is {threshold!r}, but with from_logits must be from 0 to 1.")

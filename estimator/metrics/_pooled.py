@@ -7,8 +7,22 @@ from typing import Any
 import numpy as np
 
 from .._mxnet import Metric
-from ._base import Compiled, Names, Total, added
+from ._base import Compiled, Names, Setting, Total, added
 from ._tables import padded_sum
+
+
+class LayoutSetting(Setting):
+    """A setting that may decide what the sums stand for, and so cannot always change under them."""
+
+    def __set__(self, metric: Compiled, value: Any) -> None:
+        before, layout = self.__get__(metric), metric._layout
+        super().__set__(metric, value)
+        if metric._layout != layout and metric.global_num_inst:
+            super().__set__(metric, before)
+            raise ValueError(
+                f"Metric {metric.name!r} holds counts that do not serve {self.name}={value!r}. "
+                "Reset it first."
+            )
 
 
 class Pooled(Compiled):

@@ -7,26 +7,27 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .._metrics import Kernel
+from .._metrics import Kernel, Rule
 from ._base import GIVEN_LOGITS, Names, Setting, one_of
 from ._classes import checked_classes, class_plan
 from ._multilabel import MultiLabel
 from ._plan import Plan, Shape, mismatch, thresholded
+from ._pooled import LayoutSetting
 from ._tables import padded_sum
 
 
 class _PerClass(MultiLabel):
     """Reads scores along `axis`, or one value a sample: a class index, or a score to threshold."""
 
-    average = Setting("binary")
+    average = LayoutSetting("binary")
     threshold = Setting()
     num_classes = Setting()
     from_logits = Setting(False)
     top_k = Setting()
     _notice = GIVEN_LOGITS
     _valid_predictions = (
-        "Give class indices, or a score for each class. For a label of 0 or 1 beside each score, "
-        "pass multilabel=True."
+        "Give class indices, or a score for each class. For one score a label, pass "
+        "average='binary'; or, if each sample has several labels of 0 or 1, multilabel=True."
     )
     _averages: ClassVar[tuple[Any, ...]] = ("binary", "micro", "macro", "weighted", "samples", None)
 
@@ -71,6 +72,11 @@ class _PerClass(MultiLabel):
         threshold = 0.5 if binary and self.threshold is None else self.threshold
         settings = self.axis, self.num_classes, threshold, self.from_logits
         plan = class_plan(Kernel.CLASS_COUNTS, label, pred, *settings)
+        if plan.pred_rule == Rule.THRESHOLD and not binary and len(pred) > 3 and pred[1] > 1:
+            self._warn_once(
+                f"pools all the scores of shape {pred} as those of two classes. If each channel "
+                "is a class, pass multilabel=True. If not, give the arrays one channel, on axis 1."
+            )
         if binary and plan.limit != 2:
             raise mismatch(
                 label,
@@ -84,8 +90,10 @@ class _PerClass(MultiLabel):
         kernel = Kernel.SAMPLE_RATIOS if self._by_sample else Kernel.LABEL_COUNTS
         plan = self._columns(kernel, label, pred)
         if self.num_classes not in (None, plan.classes):
-            remedy = f"There must be a score for each of {self.num_classes} classes."
-            raise mismatch(label, pred, remedy)
+            raise ValueError(
+                f"num_classes is {self.num_classes}, but predictions of shape {pred} have "
+                f"{plan.classes} along axis {self.axis}. Correct num_classes or axis."
+            )
         if self.top_k is not None:
             plan = plan._replace(k=min(int(self.top_k), plan.classes))
         else:
@@ -244,7 +252,7 @@ class IoU(_PerClass):
     """Intersection over union, or the Jaccard index: by default, the mean over the classes seen."""
 
     higher_is_better = True
-    average = Setting("macro")
+    average = LayoutSetting("macro")
     _averages = ("binary", "micro", "macro", "weighted", None)
 
     def __init__(

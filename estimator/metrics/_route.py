@@ -19,6 +19,7 @@ _SWITCH = "ESTIMATOR_CUDA_KERNELS"
 # More would take 1 GiB from the model. The host grows its tables only as far as the classes seen.
 _MAX_SUMS = 1 << 27
 _SAMPLE_VALUES, _SAMPLE_CLASSES = 10000, 50  # enough for several blocks
+_SAMPLE_PADDING = 100  # no class, and every type of number holds it
 
 _verdicts: dict[tuple[Any, ...], str | None] = {}
 
@@ -42,7 +43,7 @@ def route_for(plan: Plan, types: tuple[int, int], label: Array, pred: Array) -> 
         return None
     if (context := pred.context).device_type != "gpu":  # only the labels need a copy
         return None
-    key = (plan.layout.launches, *(TYPE_NAMES[flag] for flag in types), context)
+    key = (plan.layout.launches, plan.has_ignore, *(TYPE_NAMES[flag] for flag in types), context)
     with LOCK:
         if key not in _verdicts:
             is_first_fault = not any(_verdicts.values())
@@ -96,7 +97,7 @@ def _fault_in_first_use(plan: Plan, types: tuple[int, int], context: Context) ->
 
 
 def _sample(plan: Plan, types: tuple[int, int]) -> tuple[Plan, Any, Any]:
-    """Labels of 0 and 1, and predictions from 0 to 1, which every kernel accepts."""
+    """Labels of 0, 1 and any padding, and predictions from 0 to 1, which every kernel accepts."""
     classes = min(plan.classes, _SAMPLE_CLASSES)
     if plan.pred_rule == Rule.ARGMAX:
         classes = max(classes, 2)
@@ -109,6 +110,8 @@ def _sample(plan: Plan, types: tuple[int, int]) -> tuple[Plan, Any, Any]:
     )
     random = np.random.RandomState(0)
     labels = random.randint(2, size=plan.label_count)
+    if plan.has_ignore and plan.label_rule == Rule.INDEX and TYPE_NAMES[types[0]] != "bool":
+        plan, labels[::7] = plan._replace(ignore=_SAMPLE_PADDING), _SAMPLE_PADDING
     are_whole = "int" in TYPE_NAMES[types[1]] or (plan.limit and plan.pred_rule == Rule.INDEX)
     size = plan.rows * classes
     preds = random.randint(2, size=size) if are_whole else random.randint(1, 17, size) / 16

@@ -81,7 +81,8 @@ def test_f1_takes_any_two_labels_and_names_a_third(route, average):
 
 @pytest.mark.parametrize("kind", [metrics.Accuracy, lambda: metrics.TopKAccuracy(2)])
 def test_a_bad_label_stays_a_miss_in_accuracy(route, kind):
-    assert route.value(kind(), [-1, 2, 1e30, np.nan, 0], [[1, 0]] * 5) == 0.2
+    with pytest.warns(UserWarning, match="counts it as a miss"):
+        assert route.value(kind(), [-1, 2, 1e30, np.nan, 0], [[1, 0]] * 5) == 0.2
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

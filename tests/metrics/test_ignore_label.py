@@ -81,7 +81,7 @@ def test_padding_is_counted_once_when_threads_share_the_rows():
 def test_other_bad_labels_are_still_errors(route):
     with pytest.raises(ValueError, match="label 255.*set ignore_label"):
         route.value(metrics.IoU(), [0, 255], [[1, 0], [1, 0]])
-    with pytest.raises(ValueError, match="label 7"):
+    with pytest.raises(ValueError, match="label 7.*is 255 now"):
         route.value(metrics.IoU(ignore_label=255), [255, 7], [[1, 0], [1, 0]])
     with pytest.raises(ValueError, match="label 2"):
         route.value(metrics.F1(ignore_label=9), [9, 0, 1, 2], [[1, 0]] * 4)
@@ -91,3 +91,21 @@ def test_other_bad_labels_are_still_errors(route):
 def test_it_is_one_number(value):
     with pytest.raises(ValueError, match="must be one number"):
         metrics.Accuracy(ignore_label=value)
+
+
+@pytest.mark.parametrize("kind", [metrics.CrossEntropy, metrics.Perplexity])
+def test_it_is_one_number_in_log_losses(kind):
+    with pytest.raises(ValueError, match="must be one number"):
+        kind(ignore_label=[0, 1])
+
+
+@pytest.mark.parametrize("options", [{}, {"ignore_label": -100}])
+@pytest.mark.parametrize("stray", [-1, 255, np.nan])
+def test_accuracy_tells_of_padding_that_it_counts(route, options, stray):
+    with pytest.warns(UserWarning, match="counts it as a miss.*ignore_label"):
+        assert route.value(metrics.Accuracy(**options), [0, stray], [[1, 0], [1, 0]]) == 0.5
+
+
+def test_one_hot_labels_cannot_hold_padding_that_is_no_class():
+    with pytest.raises(ValueError, match="class indices as labels"):
+        metrics.Accuracy(sparse_label=False, ignore_label=-1).update(np.eye(3), np.eye(3))

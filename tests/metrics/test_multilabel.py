@@ -10,7 +10,7 @@ import sklearn.metrics as sk
 
 from estimator import CheckpointHandler, description, metrics
 
-from support import build, loader
+from support import Crash, CrashAt, build, loader, ours
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning:sklearn"),
@@ -23,9 +23,16 @@ RATIOS = {
     "Fbeta": (partial(metrics.Fbeta, beta=2), partial(sk.fbeta_score, beta=2)),
     "IoU": (metrics.IoU, sk.jaccard_score),
 }
+
+
+def average_precision(labels, scores, **options):
+    """New releases of scikit-learn compute in the type of the scores."""
+    return sk.average_precision_score(labels, np.float64(scores), **options)
+
+
 AREAS = {
     "AUC": (metrics.AUC, sk.roc_auc_score),
-    "AveragePrecision": (metrics.AveragePrecision, sk.average_precision_score),
+    "AveragePrecision": (metrics.AveragePrecision, average_precision),
 }
 every_average = pytest.mark.parametrize("average", ["micro", "macro", "weighted", "samples", None])
 
@@ -162,7 +169,7 @@ def test_average_precision_is_within_its_bound(route, bins):
     logits = (rng.randn(3000) + labels).astype("float32")
     metric = metrics.AveragePrecision(bins=bins, from_logits=True)
     error = route.value(metric, labels.astype("uint8"), logits, 3)
-    error -= sk.average_precision_score(labels, logits)
+    error -= average_precision(labels, logits)
     assert abs(error) <= metric.error_bound <= 16 / bins
 
 
@@ -228,7 +235,7 @@ def test_settings_that_do_not_fit(kind, options, message):
     ("metric", "label", "pred", "message"),
     [
         (metrics.IoU(multilabel=True), (4,), (4, 3), "a label of 0 or 1 for each score"),
-        (metrics.IoU(multilabel=True, num_classes=5), (4, 3), (4, 3), "each of 5 classes"),
+        (metrics.IoU(multilabel=True, num_classes=5), (4, 3), (4, 3), "num_classes is 5"),
         (metrics.AUC(multilabel=True), (1, 9000), (1, 9000), "fewer bins"),
         (metrics.AUC(), (4, 3), (4, 3), "multilabel=True"),
     ],
@@ -254,7 +261,7 @@ def test_a_run_on_two_contexts_records_each_class():
     assert_close(
         history["validation recall"][-1], sk.recall_score(labels, logits > 0, average=None)
     )
-    expected = sk.average_precision_score(labels, logits, average="samples")
+    expected = average_precision(labels, logits, average="samples")
     assert_close(history["validation average_precision"][-1], expected)
 
 
@@ -282,3 +289,83 @@ def test_a_description_and_a_resume_keep_the_settings_and_the_sums(tmp_path):
         assert first.state_dict() == second.state_dict()
         assert first.num_inst == (32 if index == 1 else 96)
         assert first._identity() == third._identity()
+
+
+LAYOUTS = [
+    (metrics.Recall, {"average": "macro"}, {"average": "samples"}),
+    (metrics.Recall, {"average": "samples"}, {"average": "macro"}),
+    (metrics.AUC, {"bins": 512}, {"bins": 1024}),
+    (metrics.AUC, {"average": "micro"}, {"average": "macro"}),
+    (metrics.AUC, {"average": "macro"}, {"multilabel": False}),
+]
+
+
+@pytest.mark.parametrize(("kind", "before", "after"), LAYOUTS)
+def test_counts_are_never_read_as_another_kind(kind, before, after):
+    metric = kind(multilabel=True, **before)
+    metric.update(*drawn(30, 4))
+    value = metric.get()
+    with pytest.raises(ValueError, match="same settings"):
+        kind(**{"multilabel": True, **after}).load_state_dict(metric.state_dict())
+    ((name, setting),) = after.items()
+    with pytest.raises(ValueError, match="Reset it first"):
+        setattr(metric, name, setting)
+    assert metric.get() == value
+    metric.reset()
+    setattr(metric, name, setting)
+
+
+def test_a_state_of_format_1_tells_its_bins_by_its_length():
+    state = {"_sums": [1, 0, 0, 0, 0, 0, 0, 1], "_global_sums": [1, 0, 0, 0, 0, 0, 0, 1]}
+    metric = metrics.AUC(bins=4)
+    metric.load_state_dict(state)
+    assert metric.get()[1] == 1
+    with pytest.raises(ValueError, match="holds 4 bins"):
+        metrics.AUC(bins=2).load_state_dict(state)
+
+
+def test_a_resume_under_another_average_starts_the_metric_again(tmp_path):
+    labels, scores = drawn(64, 3)
+
+    def run(average, *extra):
+        recall = metrics.Recall(multilabel=True, average=average, from_logits=True)
+        loss = mx.gluon.loss.SigmoidBinaryCrossEntropyLoss()
+        est = build(net=mx.gluon.nn.Dense(3), loss=loss, train_metrics=recall)
+        saver = ours.CheckpointHandler(tmp_path, batch_period=1, resume_from_checkpoint=True)
+        history = est.fit(loader(scores, labels, batch_size=16), None, 1, [saver, *extra])
+        return recall.num_inst, history["training recall"][-1]
+
+    with pytest.raises(Crash):
+        run("macro", CrashAt(3))
+    with pytest.warns(UserWarning, match="have changed since the checkpoint"):
+        count, value = run("samples")
+    assert count in (16, 32) and 0 <= value <= 1
+
+
+def test_the_number_of_classes_stays_until_a_reset():
+    metric = metrics.Recall(multilabel=True, average=None)
+    for first, second in [(5, 9), (9, 5)]:
+        metric.update(*drawn(8, first))
+        with pytest.raises(ValueError, match=f"has had {first} classes.*Set `axis`"):
+            metric.update(*drawn(8, second))
+        assert len(metric.get()[1]) == first
+        metric.reset()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"ignore_label": 0}, "labels themselves"),
+        ({"threshold": [0.5, 0.2]}, "must be one number"),
+        ({"threshold": np.array([0.5, 0.2])}, "must be one number"),
+    ],
+)
+def test_settings_that_cannot_serve_several_labels(options, words):
+    with pytest.raises(ValueError, match=words):
+        metrics.Recall(multilabel=True, average="macro", **options).update(*drawn(8, 2))
+
+
+def test_masks_of_several_channels_are_not_pooled_without_a_word():
+    labels, scores = (x.reshape(2, 3, 4, 4) for x in drawn(6, 16))
+    with pytest.warns(UserWarning, match="pass multilabel=True"):
+        metrics.IoU(threshold=0.5).update(labels, scores)
