@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Union
 
@@ -204,9 +203,13 @@ def _losses(
         losses.append(apply_loss(loss, arguments, getattr(estimator, "fast_paths", False)))
     sizes, is_trained = getattr(data, "sizes", ()), mx.autograd.is_recording()
     if any(map(has_parts, losses)):
-        with nullcontext() if is_trained else suppress(ValueError):  # a metric may still read it
+        try:
             return summed(losses, sizes)
-        return losses
+        except ValueError as error:
+            if is_trained:
+                raise
+            warn(f"The validation loss is not the sum of its parts. {error}")
+            return losses  # a metric may still read them
     if is_trained and not isinstance(losses[0], NDArray):
         raise ValueError(
             f"The loss returned a {type(losses[0]).__name__}, but training needs an NDArray, or a "

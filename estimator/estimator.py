@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,7 +23,14 @@ from ._loop.fit import fit
 from ._loop.lockstep import lockstep_for
 from ._loop.predict import Prediction, Predictor
 from ._mxnet import Batch, Block, Context, Data, Handler, Metric, Trainer, generators, mx, trainers
-from ._mxnet.parameters import arrays_of, is_deferred, structural_names, trained_by, trainers_of
+from ._mxnet.parameters import (
+    arrays_of,
+    is_deferred,
+    structural_names,
+    trained_by,
+    trainers_of,
+    was_given_a_list,
+)
 from ._run import Dispatcher, Ending, Evaluation, Run, Stop, is_a, run_of
 from ._run.seeds import Seeds
 from ._run.tracker import apart_from, default_metrics, name_for_role, tracker_for
@@ -54,10 +62,21 @@ class _History:
 
 
 class _Trainers:
-    """Not a property, for the same reason."""
+    """Likewise, a script may keep its own `trainers`, unless it gave the estimator a list."""
 
-    def __get__(self, estimator: Any, owner: type | None = None) -> tuple[Trainer, ...]:
-        return () if estimator is None else trainers_of(estimator)
+    def __get__(self, estimator: Any, owner: type | None = None) -> Any:
+        if estimator is None:
+            return ()
+        own = vars(estimator)
+        return own["trainers"] if "trainers" in own else trainers_of(estimator)
+
+    def __set__(self, estimator: Any, value: Any) -> None:
+        if was_given_a_list(estimator):
+            trainer_list.adopt(estimator, list(value) if isinstance(value, Iterable) else [value])
+            return
+        vars(estimator)["trainers"] = value
+        if type(estimator) is Estimator and type(estimator.batch_processor) is BatchProcessor:
+            warn("The estimator will not step these trainers. Pass it trainer=[...] for that.")
 
 
 class _Logger(logging.Logger):
@@ -92,7 +111,7 @@ class Estimator:
         history: That of the run under way, or of the last one, even if that raised.
         logger: Writes the estimator's and its handlers' lines to standard output.
         trainer: The trainer, or the first of a list.
-        trainers: All of them, as a tuple.
+        trainers: All of them, as a tuple. If a list was given, set this to replace it.
     """
 
     trainer: Trainer
@@ -458,4 +477,9 @@ class Estimator:
         except RuntimeError as error:
             if "was not initialized on context" in str(error):
                 _checks.check_placement(net, self.context)
+            if re.search(r"Incompatible attr.*expected \w*(float|int)\d+, got", str(error)):
+                raise mx.MXNetError(
+                    "Two arrays have different types, and MXNet casts nothing. Give the data and "
+                    f"the labels the type of the net's weights, by astype. {error}"
+                ) from error
             raise

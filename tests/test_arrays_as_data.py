@@ -15,6 +15,7 @@ FORMS = {
     "NDArrays": lambda: (mx.nd.array(X), mx.nd.array(Y)),
     "float64 and integers": lambda: (X.astype("float64"), Y.astype("int64")),
     "pandas": lambda: (pd.DataFrame(X, index=range(9, 39)), pd.Series(Y, index=range(9, 39))),
+    "small integers": lambda: (X, Y.astype("uint16")),
     "a list of labels": lambda: (X, Y.tolist()),
 }
 
@@ -62,6 +63,9 @@ def test_a_resume_is_exact(tmp_path):
         ((), {"batch_size": 8}, "lengths"),
         (list(X), {"batch_size": 8}, "tuple of arrays"),
         ((X, ["cat"] * 30), {"batch_size": 8}, "array of numbers"),
+        (((X, X), Y), {"batch_size": 8}, "side by side"),
+        ((mx.nd.array(X).tostype("csr"), Y), {"batch_size": 8}, "not a dense array"),
+        (X, {"batch_size": 8, "val_data": Y}, r"one tuple: \(x, y\)"),
         ((X, Y), {"batch_size": 8, "batch_axis": 1}, "axis 0"),
         (loader(), {"batch_size": 8}, "its own batches"),
     ],
@@ -69,6 +73,51 @@ def test_a_resume_is_exact(tmp_path):
 def test_what_is_refused(data, options, words):
     with pytest.raises(ValueError, match=words):
         build().fit(data, epochs=1, **options)
+
+
+def test_labels_given_to_evaluate_apart():
+    with pytest.raises(ValueError, match="one tuple"):
+        build().evaluate(X, Y, batch_size=8)
+
+
+def test_whole_numbers_and_truths_serve_where_mxnet_wants_floats():
+    counts, flags = (4 * X).astype("int64"), (X[:, :3] > 0).astype("int64")
+    table = pd.DataFrame(counts).assign(flag=flags[:, 0] > 0)
+    plain = np.c_[counts, flags[:, 0]].astype("float32"), flags.astype("float32")
+
+    def trained(data):
+        est = build(loss=gluon.loss.SigmoidBCELoss(), net=gluon.nn.Dense(3))
+        return est.fit(data, epochs=2, batch_size=8)["training loss"]
+
+    assert trained((table, flags)) == trained(plain)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        (np.float64([0.1, 2049.5]), "float16"),
+        (np.int64([0, 2048]), "float16"),
+        (np.float32([np.nan, 2049]), "float32"),
+        (np.float64([0.5, 81900]), "float32"),
+        (np.int64([0, 2**24 + 1]), "int64"),
+        (np.float64([0, 2**24 + 1]), "float64"),
+    ],
+)
+def test_no_index_changes_and_nothing_overflows(values, dtype):
+    net = gluon.nn.HybridSequential()
+    net.add(gluon.nn.Embedding(3, 2, dtype="float16"))
+    est = build(net=net)
+    (record,) = est.predict_batches(np.zeros(2), batch_size=2)
+    assert record.batch.dtype == np.float16
+    est.batch_processor = ours.BatchProcessor(labels=[2])  # there are none, so no loss is called
+    (record,) = est.predict_batches((np.zeros(2), values), batch_size=2)
+    np.testing.assert_array_equal(record.batch[1].asnumpy(), values.astype(dtype))
+    assert record.batch[1].dtype == np.dtype(dtype)
+
+
+def test_a_dataset_of_another_type_is_told_the_remedy():
+    with pytest.raises(mx.MXNetError, match="MXNet casts nothing.*astype"):
+        build().fit(gluon.data.ArrayDataset(X.astype("float64"), Y), epochs=1, batch_size=8)
 
 
 @pytest.mark.mock

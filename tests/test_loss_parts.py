@@ -119,6 +119,27 @@ def test_a_part_can_be_monitored_and_is_minimised(role):
         trained(ENTROPY, stoppers[0])
 
 
+@pytest.mark.parametrize("loss", [parts, lambda *given: ENTROPY(*given)])
+@pytest.mark.parametrize("role", ["training", "validation"])
+def test_a_misspelt_part_is_an_error_once_the_loss_is_measured(role, loss):
+    est, stopper = build(loss=loss), ours.EarlyStoppingHandler(f"{role} loss.fitt")
+    with pytest.raises(ValueError, match="No metric is named"):
+        est.fit(loader(X, Y), loader(X, Y), 3, [stopper])
+    assert len(est.history["training loss"]) == 1
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float16"])
+def test_no_part_is_narrowed_to_the_type_of_another(dtype):
+    est = build(loss=lambda pred, y: {"label": y.astype(dtype), "large": 0 * y + 100000.5})
+    assert est.evaluate(loader(X, Y))["validation loss.large"] == 100000.5
+
+
+@pytest.mark.filterwarnings("ignore:Metric .* is tracked by default")
+def test_parts_that_do_not_add_up_are_told_of_in_evaluation():
+    with pytest.warns(UserWarning, match="not the sum of its parts.*cannot be added"):
+        build(loss=lambda pred, y: (pred, y)).evaluate(loader(X, Y))
+
+
 def test_explain_and_describe_take_a_function():
     est = build(loss=parts)
     assert "parts is not a Block" in est.explain(loader())

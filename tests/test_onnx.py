@@ -140,3 +140,34 @@ def test_weights_on_gpus_are_exported(tmp_path):
     x = floats(4, 6)
     path = est.export_onnx(tmp_path / "model.onnx", example=x[:1])
     np.testing.assert_allclose(*run(path, x), x @ weight.T, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.LayerNorm, lambda: nn.HybridLambda(lambda F, x: x.mean(axis=1) + x.max(axis=1))]
+)
+def test_reductions_over_an_axis(layer, tmp_path):
+    est, x = build(net=chain(nn.Dense(4, flatten=False), layer(), nn.Dense(3))), floats(5, 7, 6)
+    path = est.export_onnx(tmp_path / "model.onnx", example=x[:2])
+    onnx.checker.check_model(path)
+    np.testing.assert_allclose(*run(path, x), est.net(mx.nd.array(x)).asnumpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("example", [WORDS.astype("int64"), WORDS.astype("int32"), WORDS * 0])
+def test_the_model_takes_the_type_of_its_example(example, tmp_path):
+    est, x = build(net=recurrent()), WORDS.astype(example.dtype)
+    path = est.export_onnx(tmp_path / "model.onnx", example=example)
+    np.testing.assert_allclose(*run(path, x), est.net(mx.nd.array(x)).asnumpy(), atol=1e-5)
+
+
+def test_a_dummy_of_zeros_hides_no_wrong_translation(tmp_path, monkeypatch):
+    converters = mx.onnx.mx2onnx._export_onnx.MXNetGraph.registry_[12]
+    monkeypatch.setitem(converters, "tanh", converters["relu"])
+    with pytest.raises(ValueError, match="translated the net wrongly"):
+        around(lambda F, x: F.tanh(x)).export_onnx(tmp_path / "x.onnx", example=np.zeros((2, 6)))
+
+
+@pytest.mark.parametrize("example", [floats(6), (floats(2, 6), floats(2))])
+def test_an_example_that_the_net_cannot_run_on(example, tmp_path):
+    est = build(net=nn.Dense(3, in_units=6))
+    with pytest.raises(ValueError, match="cannot run on the example"):
+        est.export_onnx(tmp_path / "model.onnx", example=example)

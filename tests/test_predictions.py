@@ -115,6 +115,19 @@ def test_predict_warns_when_its_rows_are_not_the_datasets(options, fast_paths):
     assert count(caught) == 1
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: loader(X, Y, shuffle=True),
+        lambda: mx.io.NDArrayIter(X, Y, 8, shuffle=True),
+        lambda: mx.io.NDArrayIter(X, Y, 8, last_batch_handle="discard"),
+    ],
+)
+def test_the_order_is_seen_through_batches(source):
+    with pytest.warns(UserWarning, match="shuffles or leaves out"):
+        build().predict(ours.Batches(source()))
+
+
 def test_a_sampler_of_the_users_that_keeps_the_order_gets_no_warning():
     est = build()
     actual = est.predict(loader(X, batch_size=None, batch_sampler=[range(20), range(20, 29)]))

@@ -309,10 +309,14 @@ def test_horovods_trainers_need_a_prefix_each(monkeypatch):
 
 
 def test_a_subclass_may_keep_its_own_trainers():
-    est = two()
-    est.trainers = {"mine": None}
-    est.fit(loader(), epochs=2)
-    assert_same_weights(est, by_hand(two()))
+    class Own(ours.Estimator):
+        def __init__(self, net):
+            self.trainers = {"mine": None}
+            super().__init__(net, LOSS, trainer=gluon.Trainer(net.collect_params(), "sgd"))
+
+    est = Own(two().net)
+    est.fit(loader(), batches=2)
+    assert est.trainers == {"mine": None} and est.trainer.optimizer.num_update == 2
 
 
 @pytest.mark.mock
@@ -335,3 +339,34 @@ def test_on_gpus_all_step_and_resume_on_fewer(tmp_path):
     est = run(2, 2)
     assert [trainer.optimizer.num_update for trainer in est.trainers] == [6, 6]
     assert [x.states[0][0].context for x in est.trainers[1]._updaters] == gpus(2)
+
+
+def test_setting_trainers_replaces_them_all():
+    est = two()
+    old, est.trainers = est.trainers, [gluon.Trainer(est.net.collect_params(), "sgd")]
+    est.fit(loader(), batches=3)
+    assert [each.optimizer.num_update for each in (*old, *est.trainers)] == [0, 0, 3]
+
+    single = ours.Estimator(est.net, LOSS, trainer=est.trainer)
+    with pytest.warns(UserWarning, match="will not step these"):
+        single.trainers = old
+    assert single.trainers is old
+
+
+def test_a_shared_scheduler_is_refused():
+    settings = {"lr_scheduler": mx.lr_scheduler.FactorScheduler(5)}
+    with pytest.raises(ValueError, match="same scheduler"):
+        two(first=settings, second=settings)
+
+
+def test_a_trainer_that_fit_batch_steps_too_is_told_of():
+    est = two()
+
+    def fit_batch(batch, batch_axis):
+        ours.Estimator.fit_batch(est, batch, batch_axis)
+        est.trainers[1].step(8)
+        return ours.Estimator.fit_batch(est, batch, batch_axis)
+
+    est.fit_batch = fit_batch
+    with pytest.warns(UserWarning, match=r"has stepped trainer\[1\]"):
+        est.fit(loader(), batches=1)

@@ -72,7 +72,8 @@ class Also:
             if _kind(value) == _TRAINER and "dist" in trainers.store_kind(value):
                 raise ValueError(
                     f"also[{name!r}] is a trainer on the parameter server, where its keys would "
-                    "be those of the estimator's. List it in Estimator(trainer=[...]) instead."
+                    "be those of the estimator's. List it in Estimator(trainer=[...]) instead; "
+                    "if fit_batch steps it, pass a GradientUpdateHandler of your own that does not."
                 )
             for parameter in distinct_parameters(value).values() if _kind(value) == _BLOCK else ():
                 self._scripts_settings.setdefault(parameter, settings_of(parameter))

@@ -31,7 +31,13 @@ def export_onnx(net: Block, path: str, example: Any, batch_axis: int, context: C
     if importlib.util.find_spec("mxnet.onnx") is None:
         raise NotImplementedError("export_onnx needs the exporter of MXNet 1.9. Install 1.9.1.")
     arrays = _as_inputs(example, batch_axis)
-    graph, values = graph_and_weights(net, arrays, context)
+    try:
+        graph, values = graph_and_weights(net, arrays, context)
+    except (TypeError, mx.MXNetError) as error:
+        raise ValueError(
+            f"The net cannot run on the example, of shapes {[x.shape for x in arrays]}. Pass one "
+            f"batch of each of its inputs, in the type that it reads, and no labels. {error}"
+        ) from error
     weights = {name: _on_host(value) for name, value in values.items()}
     inputs = dict(zip(input_names(len(arrays)), (array.asnumpy() for array in arrays)))
     needed = [name for name in graph.list_inputs() if name not in weights]
@@ -41,7 +47,8 @@ def export_onnx(net: Block, path: str, example: Any, batch_axis: int, context: C
             "Pass a list with one batch of each input."
         )
     inputs = {name: inputs[name] for name in sorted(needed, key=list(inputs).index)}
-    with _type_tables(onnx):
+    # The exporter checks its graph by the newest opset, and not by the one that it has written.
+    with _type_tables(onnx), patch.object(onnx.checker, "check_graph", lambda graph: None):
         model = _converted(onnx, graph, weights, inputs, batch_axis)
     content = model.SerializeToString()
     _check(runtime, content, graph, weights, inputs, batch_axis)
@@ -58,7 +65,13 @@ def _as_inputs(example: Any, batch_axis: int) -> list[Any]:
             f"example must be one batch of the net's input, with its samples along batch_axis "
             f"{batch_axis}, or a list with one for each input."
         )
-    return [x if isinstance(x, NDArray) else mx.nd.array(x) for x in given]
+    return [x if isinstance(x, NDArray) else mx.nd.array(x, dtype=_input_type(x)) for x in given]
+
+
+def _input_type(array: Any) -> Any:
+    """Whole numbers stay so, for the model to take the array that it was made from."""
+    is_whole = getattr(array, "dtype", None) in (np.uint8, np.int8, np.int32, np.int64)
+    return array.dtype if is_whole else None
 
 
 def _on_host(value: Any) -> Any:
@@ -135,6 +148,7 @@ def _check(
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # what fails is raised
     count = next(iter(inputs.values())).shape[batch_axis]
+    inputs = {name: _varied(array) for name, array in inputs.items()}
     for samples in (np.arange(count), np.arange(-1, count)):
         fed = {name: array.take(samples, batch_axis) for name, array in inputs.items()}
         try:
@@ -156,6 +170,13 @@ def _check(
                 f"MXNet's exporter has translated the net wrongly: on a batch of {len(samples)}, "
                 f"ONNX Runtime's outputs differ from MXNet's. Nothing was written. {_FIND_LAYER}"
             )
+
+
+def _varied(array: np.ndarray) -> np.ndarray:
+    """A dummy of zeros would hide most faults. An index with a fraction names the same entry."""
+    if array.dtype.kind != "f" or (array != array.flat[0]).any():
+        return array
+    return array + np.random.RandomState(0).uniform(0, 0.9, array.shape).astype(array.dtype)
 
 
 def _outputs(graph: Any, weights: dict[str, Any], fed: dict[str, np.ndarray]) -> list[np.ndarray]:

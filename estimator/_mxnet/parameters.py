@@ -110,6 +110,10 @@ def set_trainers(model: Model, listed: Sequence[Trainer]) -> None:
     vars(model)["_further_trainers"] = tuple(listed[1:])
 
 
+def was_given_a_list(model: Model) -> bool:
+    return "_further_trainers" in vars(model)
+
+
 def trained_by(listed: Iterable[Trainer]) -> list[Parameter]:
     return [parameter for trainer in listed for parameter in trainer._params]
 

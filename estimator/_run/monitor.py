@@ -66,6 +66,7 @@ class Monitor:
         self._tracked = self._live = self._scheduled = False
         self.needs_validation = False
         self._is_member = False  # one of several values that a metric gives
+        self._stem = ""  # what their names begin with
         self._seen = (0, "")
         self._measured = False
         if self._metric is not None:
@@ -102,7 +103,7 @@ class Monitor:
             if self.target not in known and not stems:
                 names = list(dict.fromkeys(x.removesuffix(".") for x in known))
                 raise ValueError(no_such_name(self.target, names))
-            self._is_member = self.target not in known
+            self._is_member, self._stem = self.target not in known, stems[0] if stems else ""
             self._metric = known.setdefault(self.target, known[stems[0]] if stems else None)
         else:
             names = [name for name, metric in known.items() if metric is self.target]
@@ -140,6 +141,8 @@ class Monitor:
         """The value, if it has been measured since the last call."""
         previous, self._seen = self._seen, self._mark(run)
         series = run.history.get(self.name) if self._tracked else None
+        if self._is_member and not series:
+            self._check_among_members(run)
         if self._live:
             value = self._now() if self._seen != previous or not run.active else None
         elif series and self._seen[0] != previous[0]:
@@ -170,6 +173,12 @@ class Monitor:
             return False
         self._seen, self._measured = state["seen"], state["measured"]
         return True
+
+    def _check_among_members(self, run: Run) -> None:
+        """The parts of a loss are known only once it has been measured."""
+        whole = run.history.get(self._stem.removesuffix("."))
+        if whole and whole.batches[-1] == run.position.batch:
+            raise ValueError(no_such_name(self.name, run.history))
 
     def _mark(self, run: Run) -> tuple[int, str]:
         """Something that changes whenever the value has been measured again."""

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from .._mxnet import Array, NDArray
 from .._mxnet.arrays import Totals
 from .shards import weighted_by_size
@@ -55,12 +57,14 @@ def _in_one_shape(parts: dict[str, Array]) -> dict[str, Array]:
             f"The parts of the loss have the shapes {shapes}, and cannot be added. "
             "Give each a value for every sample, or one for the batch."
         )
-    return {name: _like(largest, part) for name, part in parts.items()}
+    floats = (np.dtype(x.dtype) for x in parts.values() if np.dtype(x.dtype).kind == "f")
+    widest = max(floats, default=np.float32)
+    return {name: _like(largest, part, widest) for name, part in parts.items()}
 
 
-def _like(model: Array, part: Array) -> Array:
-    if part.dtype != model.dtype:
-        part = part.astype(model.dtype)
+def _like(model: Array, part: Array, dtype: Any) -> Array:
+    if part.dtype != dtype:
+        part = part.astype(dtype)
     if part.shape == model.shape:
         return part
     if part.size == model.size:

@@ -9,13 +9,14 @@ import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._checks import warn
 from .._distributed import replicas
 from .._distributed.workers import IDLE
 from .._mxnet import BACKWARD_RACES, Batch, Model, Trainer, mx, trainers
 from .._mxnet.blocks import static_statistics
 from .._mxnet.parameters import is_deferred, trained_by, trainers_of
 from .._mxnet.throttle import python_operators_are_running
-from .._run import Run
+from .._run import Run, run_of
 from . import gradients
 from .fast._driver import fence
 from .fast.optimizer import fast_step
@@ -39,12 +40,25 @@ def compute_gradients(estimator: Estimator, batch: Batch, batch_axis: int) -> St
     if batch is IDLE:
         return StepResult()
     fence(static_statistics(estimator.net) + static_statistics(estimator.loss))
+    listed = trainers_of(estimator)
+    taken = list(map(trainers.updates_taken, listed)) if len(listed) > 1 else ()
     result = StepResult(*estimator.fit_batch(batch, batch_axis))
+    for index, before in enumerate(taken):
+        if trainers.updates_taken(listed[index]) != before:
+            _warn_of_second_step(estimator, index)
     fence(static_statistics(estimator.net) + static_statistics(estimator.loss))
     zero_idle_gradients(estimator, result.data)  # a fit_batch of the user's may not have
     if BACKWARD_RACES or python_operators_are_running():
         mx.nd.waitall()
     return result
+
+
+def _warn_of_second_step(estimator: Estimator, index: int) -> None:
+    if any(traits.takes_the_step for traits in run_of(estimator).handlers.traits()):
+        warn(
+            f"fit_batch has stepped trainer[{index}], which the estimator steps after it too. "
+            "Leave it out of the list, and save it with CheckpointHandler(also=...)."
+        )
 
 
 class Update:

@@ -36,12 +36,17 @@ def _check(listed: Sequence[Trainer]) -> None:
         for parameter in filter(theirs.__contains__, trainers.parameters_of(one)):
             raise ValueError(
                 f"The parameter {parameter.name} is in both {both}, so it would be updated twice. "
-                "Give each parameter to one trainer."
+                "Give each parameter to one trainer. To replace them all, set estimator.trainers."
             )
         if one.optimizer is other.optimizer:
             raise ValueError(
                 f"{both} have the same optimizer object, which would mix up their parameters. "
                 "Create an optimizer for each."
+            )
+        if (scheduler := one.optimizer.lr_scheduler) and scheduler is other.optimizer.lr_scheduler:
+            raise ValueError(
+                f"{both} have the same scheduler object, which would give them one learning rate. "
+                "Create a scheduler for each."
             )
         store, second = (trainers.store_settings(each).get("kvstore") for each in (one, other))
         is_local = "dist" not in trainers.store_kind(one)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import islice
 from typing import Any
@@ -84,6 +84,11 @@ class BatchesSource(Source):
     def batches(self) -> Iterator[Batch]:
         return iter(self.data)
 
+    def batches_in_order(self, otherwise: Callable[[], None]) -> Iterator[Batch]:
+        if type(self.data) is Batches and self.data.epoch_length is None:
+            return self._inner.batches_in_order(otherwise)
+        return self.batches()
+
     def keep_journal(self, resources: ExitStack) -> None:
         self._inner.keep_journal(resources)
 
@@ -137,6 +142,6 @@ def check_data(data: Any, name: str) -> None:
         raise ValueError(
             f"Estimator only support input as Gluon DataLoader, but {name} is a "
             f"{type(data).__name__}. Wrap a DataIter, a list of batches or a generator function "
-            "in estimator.Batches(...). For a Dataset or a tuple of arrays, pass batch_size= too, "
-            "or put them in a gluon.data.DataLoader."
+            "in estimator.Batches(...). Put a Dataset or a tuple of arrays in a "
+            "gluon.data.DataLoader; or, to fit, evaluate or predict, pass batch_size= too."
         )

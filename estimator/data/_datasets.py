@@ -18,6 +18,7 @@ def batched(net: Block, batch_size: int | None, batch_axis: int, **given: Any) -
     first = next(iter(given))
     if batch_size is not None:
         size = check_count("batch_size", batch_size)
+        _check_not_apart(given[first], [*given.values(), batch_axis][1])
         names = [name for name, data in given.items() if _lacks_batches(data)]
         if not names:
             check_data(given[first], first)
@@ -32,6 +33,16 @@ def batched(net: Block, batch_size: int | None, batch_axis: int, **given: Any) -
             given[name] = _DATA.DataLoader(dataset, size, shuffle=name == "train_data")
     check_data(given[first], first)
     return list(given.values())
+
+
+def _check_not_apart(first: Any, second: Any) -> None:
+    """Keras takes the labels as the second argument."""
+    one, other = (getattr(each, "shape", ()) for each in (first, second))
+    if one and other and one[0] == other[0] and one != other:
+        raise ValueError(
+            f"The first two arguments are arrays of shapes {one} and {other}. "
+            "Give the inputs and the labels together, as one tuple: (x, y)."
+        )
 
 
 def _lacks_batches(data: Any) -> bool:
@@ -56,21 +67,42 @@ def _dataset(data: Any, name: str, net: Block) -> Any:
 
 
 def _field(values: Any, name: str, net: Block) -> Any:
-    if isinstance(values, NDArray):
+    if isinstance(values, tuple):
+        raise ValueError(
+            f"{name} holds a tuple within its tuple. Give the arrays side by side, as (x1, x2, y), "
+            "and choose with BatchProcessor(inputs=[0, 1], labels=2)."
+        )
+    if isinstance(values, NDArray) and values.stype == "default":
         return values
-    array = np.asarray(values)
+    array = np.asarray(None if isinstance(values, NDArray) else values)
+    if array.dtype == object and all(x.kind in "biuf" for x in _column_types(values)):
+        array = array.astype(np.float64)
     if array.dtype.kind not in "biuf" or not array.ndim:
         raise ValueError(
             f"{name} holds a {type(values).__name__} that is not a dense array of numbers, with a "
             "row for each sample. Convert it, or pass a DataLoader."
         )
-    if array.dtype.kind in "bf":  # numpy's default is float64, and MXNet casts nothing
-        return array.astype(_float_type(net), copy=False)
-    return (
-        array
-        if array.dtype in (np.uint8, np.int8, np.int32)
-        else array.astype(np.int64, copy=False)
-    )
+    return _as_floats(array, _float_type(net))
+
+
+def _column_types(values: Any) -> list[Any]:
+    """A pandas table of truths and numbers gives an array of objects."""
+    return list(values.dtypes) if hasattr(values, "columns") else [np.dtype(object)]
+
+
+def _as_floats(array: np.ndarray, of_net: Any) -> np.ndarray:
+    """MXNet casts nothing, and reads indices as floats too. No index may change, nor overflow."""
+    if array.dtype == of_net:
+        return array
+    is_whole = array.dtype.kind != "f" or np.array_equal(array, np.trunc(array), equal_nan=True)
+    for kind in (of_net, np.float32):
+        with np.errstate(over="ignore"):
+            cast = array.astype(kind, copy=False)
+        if is_whole and np.array_equal(cast, array, equal_nan=True):
+            return cast
+        if not is_whole and np.array_equal(np.isinf(cast), np.isinf(array)):
+            return cast
+    return array if array.dtype.kind == "f" else array.astype(np.int64, copy=False)
 
 
 def _float_type(net: Block) -> Any:

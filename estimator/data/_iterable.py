@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._checks import warn
@@ -33,6 +33,13 @@ class IterableSource(Source):
         return drawing
 
     batches = noted_batches
+
+    def batches_in_order(self, otherwise: Callable[[], None]) -> Iterator[Batch]:
+        if isinstance(data := self.data, mx.io.NDArrayIter):
+            drops = data.last_batch_handle != "pad" and data.num_data % data.batch_size
+            if data.shuffle or drops:
+                otherwise()
+        return self.batches()
 
     def _remembers(self) -> bool:
         return type(self.data) not in (list, tuple) and super()._remembers()

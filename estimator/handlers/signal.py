@@ -60,11 +60,13 @@ class SignalHandler(TrainBegin, BatchEnd, EpochEnd, Hooks):
 
     def _run_finishing(self, estimator: Estimator, run: Run) -> None:
         for name in self.signals if self.exit else ():
-            if run.interrupts.signal == name or run.stop == pause_for(name):  # another worker's
+            if run.stop == pause_for(name):  # it may have come to another worker
                 run.interrupts.exit_status = 128 + signal.Signals[name]
 
     def _receive(self, interrupts: Interrupts, number: int, frame: Any) -> None:
         self._put_back()
+        if self.exit:
+            interrupts.exit_status = 128 + number
         interrupts.receive(signal.Signals(number).name)
 
     def _put_back(self) -> None:

@@ -20,7 +20,8 @@ class MultiLabel(ReadsLabels, Pooled):
 
     def reset(self) -> None:
         super().reset()
-        if vars(self).pop("_width", None):
+        if self._width is not None:
+            self._width = None
             self._accumulator.forget_plans()
 
     @property

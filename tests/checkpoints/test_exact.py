@@ -245,6 +245,12 @@ def test_exit_ends_the_script_once_the_run_is_saved(tmp_path, number, done):
     assert_same_weights(expected, actual)
 
 
+def test_exit_heeds_a_signal_that_comes_as_the_run_ends():
+    late = ours.handlers.on("train_end")(lambda est: os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        build().fit(loader(), None, 1, [ours.handlers.SignalHandler(exit=True), late])
+
+
 def test_the_old_signal_handlers_are_back_after_an_exception():
     before = signal.getsignal(signal.SIGTERM)
     with pytest.raises(Crash):
