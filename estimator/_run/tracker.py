@@ -40,7 +40,7 @@ def default_metrics(training_loss: Block, loss: Any) -> list[Any]:
     accuracy = suggested_metric(training_loss)
     if accuracy is not None:
         accuracy = suggested_metric(loss) or accuracy
-    name = getattr(loss, "name", type(loss).__name__.lower())  # MXNet 2's blocks have none
+    name = getattr(loss, "name", type(loss).__name__)  # MXNet 2's blocks have none
     mean_loss = Loss(name.rstrip(string.digits) if isinstance(loss, mx.gluon.Block) else "loss")
     metrics = [mean_loss] if accuracy is None else [accuracy, mean_loss]
     for metric in metrics:
