@@ -104,7 +104,9 @@ class Operators:
         for call, (inputs, outputs) in enumerate(zip(self._inputs, self._outputs)):
             group = slice(call * self._size, (call + 1) * self._size)
             if self._is_listed:
-                own = {"num_weights": len(outputs), "lrs": rates[group], "wds": decays[group]}
+                # Inside a list, numpy 2 would print its scalars with their types.
+                lrs, wds = (f"[{','.join(map(str, each[group]))}]" for each in (rates, decays))
+                own = {"num_weights": len(outputs), "lrs": lrs, "wds": wds}
             else:
                 own = {"lr": rates[call], "wd": decays[call]}
             self._invoke(inputs, outputs, {**options, **own})
