@@ -74,12 +74,12 @@ def results(folder, engine, workers, *scenarios, **extra):
 
 @pytest.fixture(scope="module")
 def single(tmp_path_factory):
-    return results(tmp_path_factory.mktemp("single"), "none", 1, *MATCHED)[0]
+    return results(tmp_path_factory.mktemp("single"), "none", 1, *MATCHED, "several_labels")[0]
 
 
 @pytest.fixture(scope="module", params=[2, 3])
 def team(request, tmp_path_factory):
-    scenarios = [*MATCHED, "time_limit", "extended", "exchanges", "exits"]
+    scenarios = [*MATCHED, "time_limit", "extended", "exchanges", "exits", "several_labels"]
     scenarios += [*FAILURES, "after_failures"]
     return results(tmp_path_factory.mktemp("team"), ENGINE, request.param, *scenarios)
 
@@ -111,6 +111,11 @@ def test_evaluate_on_sharded_data_gives_every_worker_the_whole_result(team, sing
 
 def test_an_epoch_that_a_longer_limit_reopens_counts_each_sample_once(team):
     assert {worker["extended"] for worker in team} == {48}
+
+
+def test_multi_label_metrics_are_those_of_all_the_samples(team, single):
+    for worker in team:
+        np.testing.assert_allclose(worker["several_labels"], single["several_labels"], rtol=1e-6)
 
 
 def test_a_signal_to_one_worker_has_all_exit_with_its_status(team):

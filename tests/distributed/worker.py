@@ -16,6 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import mxnet as mx
+import numpy as np
 from mxnet import gluon
 
 from estimator import handlers
@@ -119,6 +120,23 @@ def loss_parts(job):
     est.val_loss = loss
     assert "validation loss.b" in result["history"]
     return result
+
+
+def several_labels(job):
+    rng, options = np.random.RandomState(0), {"multilabel": True, "ignore_label": -1}
+    dataset = gluon.data.ArrayDataset(*np.float32([rng.rand(13, 4), rng.randint(-1, 2, (13, 4))]))
+    metrics = [
+        estimator.metrics.IoU(average=None, **options),
+        estimator.metrics.Recall(average="samples", top_k=2, **options),
+        estimator.metrics.AveragePrecision(**options),
+    ]
+    net = gluon.nn.HybridLambda("relu")
+    est = estimator.Estimator(
+        job.net, gluon.loss.L2Loss(), metrics, trainer=job.trainer, val_net=net
+    )
+    loader = gluon.data.DataLoader(dataset, 4, sampler=estimator.ShardedSampler(13, job.trainer))
+    values = est.evaluate(loader)
+    return np.hstack(list(values.values())).tolist()
 
 
 def exits(job):
