@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from estimator import History, handlers
+from estimator import History, handlers, metrics
 
 from support import build, loader
 
@@ -105,6 +105,12 @@ def test_the_plot_has_a_panel_a_metric_and_a_line_a_role(history, tmp_path):
     ]
     assert b"<svg" in (tmp_path / "run.SVG").read_bytes()
     assert len(history.plot(tmp_path / "odd.png").axes) == 12
+
+
+def test_the_plot_tells_of_a_named_series_that_it_cannot_draw():
+    run = build(train_metrics=metrics.Recall(average=None)).fit(loader(), epochs=1)
+    with pytest.warns(UserWarning, match="'training recall' is not drawn"):
+        run.plot(names="training recall")
 
 
 def test_a_missing_library_names_its_extra(monkeypatch):

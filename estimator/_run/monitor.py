@@ -65,8 +65,7 @@ class Monitor:
         self.name: str = target if isinstance(target, str) else str(target.name)
         self._tracked = self._live = self._scheduled = False
         self.needs_validation = False
-        self._is_member = False  # one of several values that a metric gives
-        self._stem = ""  # what their names begin with
+        self._stem = ""  # if it is one of a metric's several values, what their names begin with
         self._seen = (0, "")
         self._measured = False
         if self._metric is not None:
@@ -103,7 +102,7 @@ class Monitor:
             if self.target not in known and not stems:
                 names = list(dict.fromkeys(x.removesuffix(".") for x in known))
                 raise ValueError(no_such_name(self.target, names))
-            self._is_member, self._stem = self.target not in known, stems[0] if stems else ""
+            self._stem = "" if self.target in known else stems[0]
             self._metric = known.setdefault(self.target, known[stems[0]] if stems else None)
         else:
             names = [name for name, metric in known.items() if metric is self.target]
@@ -141,7 +140,7 @@ class Monitor:
         """The value, if it has been measured since the last call."""
         previous, self._seen = self._seen, self._mark(run)
         series = run.history.get(self.name) if self._tracked else None
-        if self._is_member and not series:
+        if self._stem and not series:
             self._check_among_members(run)
         if self._live:
             value = self._now() if self._seen != previous or not run.active else None
@@ -195,7 +194,7 @@ class Monitor:
         if not readings:
             return None
         by_name = {in_role(name, self.name.partition(" ")[0]): x for name, x in readings}
-        if self._is_member and self.name not in by_name:
+        if self._stem and self.name not in by_name:
             raise ValueError(no_such_name(self.name, by_name))
         value = plain(by_name.get(self.name, readings[0][1]))
         return value if has_data(self._metric, value, whole) else None

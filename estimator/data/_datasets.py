@@ -18,7 +18,8 @@ def batched(net: Block, batch_size: int | None, batch_axis: int, **given: Any) -
     first = next(iter(given))
     if batch_size is not None:
         size = check_count("batch_size", batch_size)
-        _check_not_apart(given[first], [*given.values(), batch_axis][1])
+        second_argument = given["val_data"] if first == "train_data" else batch_axis
+        _check_not_apart(given[first], second_argument)
         names = [name for name, data in given.items() if _lacks_batches(data)]
         if not names:
             check_data(given[first], first)
@@ -72,22 +73,27 @@ def _field(values: Any, name: str, net: Block) -> Any:
             f"{name} holds a tuple within its tuple. Give the arrays side by side, as (x1, x2, y), "
             "and choose with BatchProcessor(inputs=[0, 1], labels=2)."
         )
-    if isinstance(values, NDArray) and values.stype == "default":
+    if isinstance(values, NDArray):
+        if values.stype != "default":
+            raise _not_dense_numbers(values, name)
         return values
-    array = np.asarray(None if isinstance(values, NDArray) else values)
-    if array.dtype == object and all(x.kind in "biuf" for x in _column_types(values)):
+    array = np.asarray(values)
+    if array.dtype == object and _is_table_of_numbers(values):  # with a column of truths
         array = array.astype(np.float64)
     if array.dtype.kind not in "biuf" or not array.ndim:
-        raise ValueError(
-            f"{name} holds a {type(values).__name__} that is not a dense array of numbers, with a "
-            "row for each sample. Convert it, or pass a DataLoader."
-        )
+        raise _not_dense_numbers(values, name)
     return _as_floats(array, _float_type(net))
 
 
-def _column_types(values: Any) -> list[Any]:
-    """A pandas table of truths and numbers gives an array of objects."""
-    return list(values.dtypes) if hasattr(values, "columns") else [np.dtype(object)]
+def _not_dense_numbers(values: Any, name: str) -> ValueError:
+    return ValueError(
+        f"{name} holds a {type(values).__name__} that is not a dense array of numbers, with a "
+        "row for each sample. Convert it, or pass a DataLoader."
+    )
+
+
+def _is_table_of_numbers(values: Any) -> bool:
+    return hasattr(values, "columns") and all(each.kind in "biuf" for each in values.dtypes)
 
 
 def _as_floats(array: np.ndarray, of_net: Any) -> np.ndarray:

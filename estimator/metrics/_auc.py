@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .._metrics import Kernel
-from ._base import Names, Setting, one_of
+from ._base import LAYOUT_KEY, Names, Setting, one_of
 from ._multilabel import MultiLabel
 from ._plan import Plan, Shape, check_single_label, mismatch, one_per_label, scores
 from ._pooled import LayoutSetting
@@ -40,9 +40,9 @@ class _Area(MultiLabel):
         return self._estimate(self._sums)[1] if self.num_inst else nan
 
     def load_state_dict(self, state: Any) -> None:
-        if "layout" not in state and not self.multilabel:  # format 1 tells by its length alone
+        if LAYOUT_KEY not in state and not self.multilabel:  # format 1 tells by its length alone
             bins = len(state.get("_global_sums", ())) // 2 or self.bins
-            state = {**state, "layout": f"{bins} bins"}
+            state = {**state, LAYOUT_KEY: f"{bins} bins"}
         super().load_state_dict(state)
 
     @property

@@ -33,7 +33,7 @@ _STRAY_LABEL = (
     "was given a label that is not one of the classes, and counts it as a miss. "
     "If it is padding, set ignore_label to that value."
 )
-_LAYOUT = "layout"  # in a state, beside the attributes
+LAYOUT_KEY = "layout"  # in a state, beside the attributes
 # The public metrics by name. A class enters by declaring `higher_is_better`.
 REGISTRY: dict[str, type[Compiled]] = {}
 
@@ -157,7 +157,7 @@ class Compiled(mx_metric.EvalMetric):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the counts with those from `state_dict` of a metric of the same kind."""
         state = dict(state)
-        if (layout := state.pop(_LAYOUT, "")) != self._layout:
+        if (layout := state.pop(LAYOUT_KEY, "")) != self._layout:
             raise ValueError(
                 f"Metric {self.name!r} keeps {self._layout or 'plain counts'}, but the state holds "
                 f"{layout or 'plain counts'}. Load the state of a metric with the same settings."
@@ -217,7 +217,8 @@ class Compiled(mx_metric.EvalMetric):
 
     def _counts(self) -> dict[str, Any]:
         counts = {name: self._read(name) for name in self._state}
-        counts.update({_LAYOUT: self._layout} if self._layout else {})
+        if layout := self._layout:
+            counts[LAYOUT_KEY] = layout
         return {name: x if np.ndim(x) else np.asarray(x).tolist() for name, x in counts.items()}
 
     def _add(self, totals: list[float], count: float) -> None:
