@@ -25,7 +25,7 @@ class WarmStartHandler(TrainBegin, Hooks):
         source: The path of a file that `estimator.weights.load` can read, or a `gluon.Block`.
         skip: Whether to load what fits and leave the rest, as for a net with a new head.
         match: Whether to pair the weights by "name" or by "order", as in `estimator.weights.load`.
-        layout: "mxnet", or "tensorflow" for a file from TensorFlow or Keras.
+        layout: "mxnet", "torch" or "tensorflow", for the library that the file is from.
 
     Attributes:
         report: The `estimator.weights.Report` of the last run's load, or None if it loaded nothing.

@@ -16,7 +16,7 @@ from .._mxnet import Block, Parameter
 from .._mxnet.arrays import BFLOAT16, as_type
 from .._mxnet.parameters import arrays_of, distinct_parameters, structural_names
 from .._mxnet.values import distinct_values, put_weights
-from . import _matching
+from . import _matching, _torch
 from ._formats import Listing, Stored, format_of
 
 __all__ = ["Report", "load", "save"]
@@ -112,8 +112,8 @@ def load(
             so on.
         skip: Whether to load what fits and only report the rest. Otherwise the file must fit the
             net in full.
-        layout: "mxnet", which also serves for PyTorch; or "tensorflow", to convert the kernels
-            and names of TensorFlow and Keras.
+        layout: "mxnet"; "torch", for a PyTorch `state_dict`, which the default also recognises by
+            its names; or "tensorflow", to convert the kernels and names of TensorFlow and Keras.
 
     Returns:
         A `Report` of what was loaded and what was not.
@@ -142,15 +142,16 @@ def load(
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path} to load weights from.")
     with _reading(path), open_listing(path) as listing:
-        report, values = _match_and_read(net, listing, match, skip, layout == "tensorflow")
+        report, values = _match_and_read(net, listing, match, skip, layout)
     return _apply(report, values, skip, str(path))
 
 
 def _check_options(match: str | None, layout: str) -> None:
-    if match not in (None, "name", "order") or layout not in ("mxnet", "tensorflow"):
+    if match not in (None, "name", "order") or layout not in ("mxnet", "torch", "tensorflow"):
         raise ValueError(
             f"match is {match!r} and layout is {layout!r}. "
-            "Choose match from 'name' and 'order', and layout from 'mxnet' and 'tensorflow'."
+            "Choose match from 'name' and 'order', "
+            "and layout from 'mxnet', 'torch' and 'tensorflow'."
         )
 
 
@@ -159,7 +160,7 @@ def _copy(net: Block, source: Block, match: str | None, skip: bool) -> Report:
     parameters = distinct_parameters(source).items()
     arrays = {name: _value(each) for name, each in parameters if arrays_of(each)}
     listing = {name: Stored(array.shape, array.view) for name, array in arrays.items()}
-    report, values = _match_and_read(net, listing, match or "name", skip, tensorflow=False)
+    report, values = _match_and_read(net, listing, match or "name", skip, "mxnet")
     return _apply(report, values, skip, "the source net")
 
 
@@ -203,12 +204,16 @@ def _paired(net: Block, listing: Listing, match: str | None, tensorflow: bool) -
 
 
 def _match_and_read(
-    net: Block, listing: Listing, match: str | None, skip: bool, tensorflow: bool
+    net: Block, listing: Listing, match: str | None, skip: bool, layout: str
 ) -> tuple[Report, dict[Parameter, np.ndarray]]:
     """Work out what fits from the headers, and read the arrays only if they will be loaded."""
     parameters = distinct_parameters(net)
-    listing = _matching.weights_among(listing, net)
-    pairs = _paired(net, listing, match, tensorflow)
+    tensorflow = layout == "tensorflow"
+    if from_torch := _torch.paired(net, listing, match, layout):
+        listing, pairs, spare = from_torch
+    else:
+        listing = _matching.weights_among(listing, net)
+        pairs, spare = _paired(net, listing, match, tensorflow), set()
     conversions = _matching.from_tensorflow(net) if tensorflow else {}
     mismatched = {}
     for name, key in pairs.items():
@@ -223,7 +228,7 @@ def _match_and_read(
     used = {*pairs.values(), *(alias for alias in structural_names(net) if alias not in parameters)}
     report = Report(
         [name for name in parameters if name in pairs and name not in mismatched],
-        [name for name in parameters if name not in pairs],
+        [name for name in parameters if name not in pairs and name not in spare],
         [key for key in listing if key not in used],
         mismatched,
     )
@@ -253,7 +258,7 @@ def _apply(report: Report, values: dict[Parameter, np.ndarray], skip: bool, sour
         raise ValueError(
             "\n  ".join([f"The weights of {source} do not fit, so none was loaded:", *lines])
             + "\nPass skip=True to load what fits, match='order' if only the names differ, "
-            "or layout='tensorflow' for TensorFlow's kernels."
+            "or layout='torch' or layout='tensorflow' for a file from those libraries."
         )
     put_weights(None, {each: [params_file.as_mxnet(array)] for each, array in values.items()})
     return report

@@ -31,6 +31,7 @@ class Stored(NamedTuple):
     read: Callable[[], np.ndarray]
     fault: str | None = None  # why it cannot be loaded
     is_sorted: bool = False  # the file records no order, so its arrays were sorted by name
+    is_torch: bool = False  # the file says that it is PyTorch's
 
 
 Listing = dict[str, Stored]
@@ -161,6 +162,8 @@ def _list_safetensors(path: Path) -> Iterator[Listing]:
             fault = f"is {kind}, which MXNet lacks" if re.match("F[468](_|$)|C", kind) else None
             read = read_bfloat16 if kind == "BF16" else file.get_tensor
             listing[name] = Stored(tuple(header.get_shape()), partial(read, name), fault, is_sorted)
+        if (file.metadata() or {}).get("format") == "pt":
+            listing = {name: each._replace(is_torch=True) for name, each in listing.items()}
         yield listing
 
 
@@ -186,7 +189,12 @@ _FORMATS = {
 def format_of(path: Path) -> Format:
     """The format that a file's suffix names, in any letter case."""
     if path.suffix.lower() not in _FORMATS:
-        raise ValueError(
-            f"{path.name} has no suffix that names a format. Use one of {', '.join(_FORMATS)}."
-        )
+        known = ", ".join(_FORMATS)
+        message = f"{path.name} has no suffix that names a format. Use one of {known}."
+        if path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt"):
+            message += (
+                " PyTorch's own files are pickles, which are never read or written. In PyTorch, "
+                "use safetensors.torch.save_model(model, 'model.safetensors') and load_model."
+            )
+        raise ValueError(message)
     return _FORMATS[path.suffix.lower()]
