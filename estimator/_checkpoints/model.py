@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,7 +24,13 @@ from .._mxnet import (
     trainers,
 )
 from .._mxnet.arrays import arrays_in
-from .._mxnet.parameters import all_parameters, structural_names, trainer_parameters, trainers_of
+from .._mxnet.parameters import (
+    all_parameters,
+    computes_value,
+    structural_names,
+    trainer_parameters,
+    trainers_of,
+)
 from .._mxnet.values import put_weights
 from ..data._columns import columns_of
 from . import trainer_state
@@ -44,10 +50,29 @@ def manifest_entries(model: Model) -> dict[str, Any]:
 def beside_net(model: Model) -> dict[str, Parameter]:
     """The parameters that `load_checkpoint` loads although they are not in the `.params` file.
 
-    These are the loss's, and with several trainers, any that they train outside the net.
+    These are the loss's, and with several trainers, any that they train outside the net. They are
+    also those that compute their value, since the file has that value and not the stored one.
     """
     kinds = ("loss:", "other:") if len(trainers_of(model)) > 1 else ("loss:",)
-    return {name: p for name, p in all_parameters(model).items() if name.startswith(kinds)}
+    beside = {name: p for name, p in all_parameters(model).items() if name.startswith(kinds)}
+    return {**beside, **computing_values(model)}
+
+
+def computing_values(model: Model) -> dict[str, Parameter]:
+    return {name: p for name, p in structural_names(model.net).items() if computes_value(p)}
+
+
+def weights_beside_file(checkpoint: Checkpoint, names: Container[str]) -> dict[str, list[Any]]:
+    """Each device's value of those of `names` that the checkpoint has apart from its `.params`."""
+    manifest = checkpoint.manifest or {}
+    # A best model has them by themselves. A numbered checkpoint has them in the run's state.
+    first_worker = (manifest.get("workers") or [{}])[0]
+    saved = manifest.get("loss_weights") or first_worker.get("weights", {})
+    wanted = {name: x for name, x in saved.items() if name in names}
+    if not wanted:
+        return {}
+    with Archive(checkpoint.files[ARRAYS]) as arrays:
+        return codec.decode(wanted, arrays)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -126,17 +151,11 @@ class SavedModel:
 
     def apply_beside_net(self) -> None:
         """Load each parameter of `beside_net` that the checkpoint has in the same shape."""
-        manifest, model = self.checkpoint.manifest or {}, self._model
-        # A best model has them by themselves. A numbered checkpoint has them in the run's state.
-        first_worker = (manifest.get("workers") or [{}])[0]
-        saved = manifest.get("loss_weights") or first_worker.get("weights", {})
-        parameters = beside_net(model)
-        if wanted := {k: x for k, x in saved.items() if k in parameters}:
-            with Archive(self.checkpoint.files[ARRAYS]) as arrays:
-                for name, values in codec.decode(wanted, arrays).items():
-                    if not params_file.misfit(parameters[name], values[0].shape, values[0].dtype):
-                        weights = {parameters[name]: list(map(params_file.as_mxnet, values))}
-                        put_weights(trainers_of(model), weights, masters=self._indices is None)
+        parameters = beside_net(self._model)
+        for name, values in weights_beside_file(self.checkpoint, parameters).items():
+            if not params_file.misfit(parameters[name], values[0].shape, values[0].dtype):
+                weights = {parameters[name]: list(map(params_file.as_mxnet, values))}
+                put_weights(trainers_of(self._model), weights, masters=self._indices is None)
 
     def _own_name(self) -> Path:
         """The weights' file by its real name, since the net may keep other files beside it.

@@ -24,9 +24,9 @@ from .._io.codec import can_encode, simplified_in
 from .._mxnet import Handler, Metric, Model, Trainer, generators, trainers
 from .._mxnet.parameters import (
     all_parameters,
-    any_overrides,
     apply_settings,
     arrays_of,
+    computes_value,
     gradients_of,
     settings_of,
     structural_names,
@@ -147,8 +147,7 @@ def capture_weights(
     """Each device's weights, for those that the `.params` file may not hold exactly."""
     in_net, weights = structural_names(model.net), {}
     parameters = {n: p for n, p in all_parameters(model).items() if n not in in_net}
-    # MXNet saves what `Parameter.data` returns, which in a subclass may not be the stored value.
-    if not file_is_exact or any_overrides(in_net.values(), "data"):
+    if not file_is_exact or any(map(computes_value, in_net.values())):
         parameters = {**in_net, **parameters}
     for name, parameter in parameters.items():
         sent_by_first = parameter.grad_req != "null" and not workers.is_first
@@ -158,7 +157,7 @@ def capture_weights(
 
 
 def loss_weights(model: Model) -> dict[str, list[np.ndarray]]:
-    """The weights outside the net, for a save that has no state of the run to hold them."""
+    """The weights that the `.params` file lacks, for a save that has no state of the run."""
     own = {name: p for name, p in beside_net(model).items() if arrays_of(p)}
     return {name: [x.asnumpy() for x in distinct_values(p)] for name, p in own.items()}
 

@@ -1,12 +1,13 @@
-"""Reads a trainer's gradients for the user, without disturbing the training."""
+"""Reads a trainer's gradients: for the user, without disturbing the training, and for clipping."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from . import Array, Block, Parameter, Trainer
-from .parameters import zero_gradients
+from .parameters import gradients_of, zero_gradients
 from .trainers import trainable
 
 
@@ -33,6 +34,26 @@ def gradients_set_aside(all_trainers: Sequence[Trainer], net: Block) -> Iterator
                 zero_gradients(parameter)
         for array, before in kept:
             before.copyto(array)
+
+
+@contextmanager
+def gradients_computed_once(parameters: Sequence[Parameter]) -> Iterator[None]:
+    """Surrounds an update of parameters that override `list_grad`.
+
+    What that returns is stored as the gradient, which the trainer then reads directly. So the
+    override is applied once, and what is summed, checked and clipped is what the optimizer gets.
+    """
+    with ExitStack() as undo:
+        for parameter in parameters:
+            for computed, stored in zip(parameter.list_grad(), gradients_of(parameter)):
+                if computed is not stored:
+                    computed.as_nd_ndarray().copyto(stored.as_nd_ndarray())
+            if "list_grad" in vars(parameter):
+                undo.callback(setattr, parameter, "list_grad", parameter.list_grad)
+            else:
+                undo.callback(delattr, parameter, "list_grad")
+            parameter.list_grad = partial(gradients_of, parameter)
+        yield
 
 
 def mean_gradients(

@@ -8,6 +8,7 @@ from typing import Any
 
 from . import Array, Block, Model, Parameter, Trainer, mx
 from .arrays import zero
+from .unmodified import is_mxnets
 
 # What a handler may change of a parameter, besides its values.
 _SETTINGS = ("grad_req", "lr_mult", "wd_mult")
@@ -19,6 +20,7 @@ def arrays_of(parameter: Parameter) -> list[Array]:
 
 
 def gradients_of(parameter: Parameter) -> list[Array]:
+    """The arrays that a backward pass writes. A subclass's `list_grad` may return copies."""
     return parameter._grad or []
 
 
@@ -40,9 +42,14 @@ def has_sparse_gradient(parameter: Parameter) -> bool:
     return parameter._grad_stype != "default"
 
 
-def any_overrides(parameters: Iterable[Parameter], method: str) -> bool:
-    own = getattr(mx.gluon.Parameter, method)
-    return any(getattr(kind, method) is not own for kind in set(map(type, parameters)))
+def computes_value(parameter: Parameter) -> bool:
+    """Whether what MXNet saves of it may differ from what it stores, by a subclass or a patch."""
+    return not all(map(is_mxnets, (parameter.data, parameter.list_data, parameter._reduce)))
+
+
+def computing_gradients(parameters: Sequence[Parameter]) -> list[Parameter]:
+    """Those whose `list_grad`, which a trainer reads, may not return the stored gradients."""
+    return [each for each in parameters if not is_mxnets(each.list_grad)]
 
 
 def trainer_of(parameter: Parameter) -> Trainer | None:

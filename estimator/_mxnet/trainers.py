@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any
 
 from . import IS_MXNET_2, Context, KVStore, LossScaler, Optimizer, Parameter, Trainer, Updater, mx
-from .parameters import any_overrides, zero_gradients
+from .parameters import computing_gradients, zero_gradients
 
 # With these optimizers, one device's update changes the result of the next device's. So if each
 # device updates its own weights, they drift apart.
@@ -103,8 +103,8 @@ def update_site(trainer: Trainer) -> UpdateSite:
     return UpdateSite.SERVERS if is_remote else UpdateSite.LOCAL_STORE
 
 
-def devices_differ(trainer: Trainer) -> bool:
-    """Whether each device may have weights and an optimizer's state of its own."""
+def devices_differ(trainer: Trainer, parameter: Parameter | None = None) -> bool:
+    """Whether each device may have its own weights and state, for `parameter` or for any."""
     optimizer = trainer.optimizer
     if len(contexts_of(trainer)) == 1 or trainer._update_on_kvstore:
         return False
@@ -113,7 +113,7 @@ def devices_differ(trainer: Trainer) -> bool:
         or not type(optimizer).__module__.startswith("mxnet.")
         or type(optimizer).__name__ in UNEVEN_OPTIMIZERS
         # An overridden `list_grad` may return copies, which would then get the sums.
-        or any_overrides(trainer._params, "list_grad")
+        or bool(computing_gradients(trainer._params if parameter is None else [parameter]))
         # If some layers have had fewer updates, the first device can update one of those before
         # the scheduler has moved on, and so at another rate than the other devices.
         or (optimizer.lr_scheduler is not None and len({*update_counts(optimizer)[0].values()}) > 1)

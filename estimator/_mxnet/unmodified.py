@@ -57,7 +57,7 @@ def unmodified_check(kind: type, *methods: str, exact: bool = True) -> Callable[
     fails on a release of MXNet that the fast paths do not know. With `exact`, it fails for any
     subclass.
     """
-    if not KNOWN_MXNET or not all(_is_mxnets(getattr(kind, name)) for name in methods):
+    if not KNOWN_MXNET or not all(is_mxnets(getattr(kind, name)) for name in methods):
         return lambda value: False
     read, names = attrgetter(*methods), frozenset(methods)
     originals = read(kind)
@@ -68,7 +68,7 @@ def unmodified_check(kind: type, *methods: str, exact: bool = True) -> Callable[
     )
 
 
-def _is_mxnets(function: object) -> bool:
+def is_mxnets(function: object) -> bool:
     """Judge by the function's globals, as a wrapper copies the `__module__` of what it wraps."""
     return getattr(function, "__globals__", {}).get("__name__", "").startswith("mxnet.")
 

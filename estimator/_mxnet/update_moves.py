@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from . import Trainer
 from .optimizer_state import set_states
-from .parameters import has_sparse_gradient, is_sparse
+from .parameters import computing_gradients, has_sparse_gradient, is_sparse
 from .trainers import (
     UNEVEN_OPTIMIZERS,
     UpdateSite,
@@ -41,8 +41,12 @@ def move_update(trainer: Trainer, move: Move, need: str) -> None:
     is_remote = "dist" in store_kind(trainer)
     if move is Move.OFF_SERVERS and not is_remote:
         return
+    may_stay = move is Move.TO_DEVICES_IF_POSSIBLE and not is_remote
+    # On the devices, a later plain step would lose its sums in the copies that `list_grad` returns.
+    if may_stay and computing_gradients(trainer._params):
+        return
     if reason := _why_update_stays(trainer):
-        if move is Move.TO_DEVICES_IF_POSSIBLE and not is_remote:
+        if may_stay:
             return
         raise ValueError(
             f"{need} cannot work while the trainer updates weights in its kvstore, and {reason}."

@@ -70,8 +70,9 @@ def distinct_values(parameter: Parameter) -> list[Array]:
     Trained weights usually are. Running statistics are each device's own.
     """
     trainer = trainer_of(parameter)
-    is_alike = parameter.grad_req != "null" and not (trainer and trainers.devices_differ(trainer))
-    return device_values(parameter)[: 1 if is_alike else None]
+    is_frozen = parameter.grad_req == "null"
+    may_differ = is_frozen or (trainer and trainers.devices_differ(trainer, parameter))
+    return device_values(parameter)[: None if may_differ else 1]
 
 
 def host_copies(parameter: Parameter) -> list[Array]:

@@ -8,7 +8,7 @@ from typing import Union
 
 from .._mxnet import Array, Context, Model, NDArray, mx, trainers
 from .._mxnet.arrays import Fields, length_along, sliced, zero
-from .._mxnet.parameters import arrays_of, is_fresh, set_fresh, trainers_of
+from .._mxnet.parameters import arrays_of, gradients_of, is_fresh, set_fresh, trainers_of
 from ._driver import shape_of
 
 # One device's part of a batch's inputs, labels or sample weights: an array, a tuple of several,
@@ -148,10 +148,10 @@ def zero_idle_gradients(model: Model, data: Sequence[Shard] | None) -> None:
         return
     for context in data.idle:
         for parameter in trainers.trainable(*trainers_of(model)):
+            arrays, index = arrays_of(parameter), parameter.list_ctx().index(context)
             if parameter.grad_req == "write":
-                zero(parameter.grad(context))
-            arrays = arrays_of(parameter)
-            set_fresh(arrays[parameter.list_ctx().index(context)], any(map(is_fresh, arrays)))
+                zero(gradients_of(parameter)[index])
+            set_fresh(arrays[index], any(map(is_fresh, arrays)))
 
 
 def samples_averaged(losses: list[Array], data: Array, batch_axis: int) -> int | None:

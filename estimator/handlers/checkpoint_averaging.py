@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._checkpoints.manifest import PARAMS
+from .._checkpoints.model import computing_values, weights_beside_file
 from .._checkpoints.store import Store
 from .._io import params_file
 from .._mxnet.parameters import structural_names, trainers_of
@@ -96,9 +97,12 @@ class CheckpointAveragingHandler(TrainEnd, Hooks):
             shares = np.exp(-np.where(values == values[:1], 0, np.abs(values - values[:1])))
         means: dict[str, np.ndarray] = {}
         for name, share in zip(best, shares / shares.sum()):
-            path = store.open(name).files[PARAMS]
+            checkpoint = store.open(name)
+            path = checkpoint.files[PARAMS]
+            stored = weights_beside_file(checkpoint, computing_values(estimator))
             for key, array in params_file.load(path, params_file.contents(path)).items():
-                means[key] = means.get(key, 0) + share * array.asnumpy().astype(np.float64)
+                copies = stored.get(key) or [array.asnumpy()]
+                means[key] = means.get(key, 0) + share * np.mean(copies, axis=0, dtype=np.float64)
         parameters = structural_names(estimator.net)
         kinds = {key: np.dtype(parameters[key].dtype) for key in means}
         return {key: x.astype(kinds[key]) for key, x in means.items() if kinds[key].kind == "f"}

@@ -9,6 +9,7 @@ from ..._mxnet import Array, Model, Parameter
 from ..._mxnet.arrays import zero
 from ..._mxnet.parameters import (
     arrays_of,
+    gradients_of,
     is_fresh,
     set_fresh,
     trainer_parameters,
@@ -34,7 +35,8 @@ class GradientSums:
         scaled to a sum, so that batches of different sizes count in proportion.
         """
         for parameter in trainable(*trainers_of(self._model)):
-            for index, (array, grad) in enumerate(zip(arrays_of(parameter), parameter.list_grad())):
+            pairs = zip(arrays_of(parameter), gradients_of(parameter))
+            for index, (array, grad) in enumerate(pairs):
                 if not is_fresh(array):
                     continue
                 sums = self._sums.setdefault(parameter, [None] * len(arrays_of(parameter)))
@@ -52,7 +54,7 @@ class GradientSums:
         for parameter, sums in self._sums.items():
             if parameter.grad_req == "null":  # frozen part-way through the group
                 continue
-            for array, grad, total in zip(arrays_of(parameter), parameter.list_grad(), sums):
+            for array, grad, total in zip(arrays_of(parameter), gradients_of(parameter), sums):
                 if total is None:
                     zero(grad)
                 else:
@@ -77,7 +79,7 @@ class GradientSums:
             if self.batches and loss_scaler(trainer) is not None:
                 set_gradient_scale(trainer, scale)
         for name, saved in state["sums"].items():
-            grads = parameters[name].list_grad()
+            grads = gradients_of(parameters[name])
             sums = self._sums[parameters[name]] = [None] * len(grads)
             for index, total in enumerate(saved):  # with fewer devices now, some take several
                 if total is not None:

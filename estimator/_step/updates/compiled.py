@@ -123,6 +123,9 @@ class CompiledUpdate(EagerUpdate):
         self._updaters = []
         self._exchange.release()
 
+    def computing_gradients(self) -> list[Parameter]:
+        return []  # or it would not have been compiled
+
     def _sum_on_each_device(self) -> None:
         self._exchange.sum()
 

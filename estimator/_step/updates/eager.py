@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..._mxnet import Trainer, trainers
+from ..._mxnet import Parameter, Trainer, trainers
+from ..._mxnet.parameters import computing_gradients
 from .sums import Reduced, mark_used, sum_on_first_device, with_fresh_gradients
 
 
@@ -15,6 +16,10 @@ class EagerUpdate:
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
+
+    def computing_gradients(self) -> list[Parameter]:
+        """The trained parameters that override `list_grad`."""
+        return computing_gradients(trainers.trainable(self.trainer))
 
     def reduce(self, size: float) -> Reduced:
         """Sum the gradients, so that they can be read and changed before the weights are."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._mxnet import Trainer, trainers
+from ..._mxnet.gradients import gradients_computed_once
 from ..._mxnet.loss_scaling import one_overflow_check, share_scaler
 from ..._mxnet.update_moves import Move, move_update
 from .clipping import Clipping
@@ -46,10 +47,25 @@ def update_weights(updates: Sequence[EagerUpdate], options: UpdateOptions, size:
     # Trainers that share AMP's scaler must all skip the update if the gradients of any overflow.
     shares_scaler = is_scaled and len(updates) > 1
     reads_gradients = options.skip_nonfinite or options.clipping.given() or shares_scaler
-    if not reads_gradients:
-        for update in updates:
-            update.apply(size, None, ignore_stale_grad)
-        return True
+    take_step = _check_and_apply if reads_gradients else _apply
+    # In these cases `prepare` may have moved the update, so the sums must reach the devices.
+    if reads_gradients or is_scaled or ignore_stale_grad:
+        computing = [each for update in updates for each in update.computing_gradients()]
+        if computing:
+            with gradients_computed_once(computing):
+                return take_step(updates, options, size)
+    return take_step(updates, options, size)
+
+
+def _apply(updates: Sequence[EagerUpdate], options: UpdateOptions, size: float) -> bool:
+    for update in updates:
+        update.apply(size, None, options.ignore_stale_grad)
+    return True
+
+
+def _check_and_apply(updates: Sequence[EagerUpdate], options: UpdateOptions, size: float) -> bool:
+    ignore_stale_grad = options.ignore_stale_grad
+    is_scaled = trainers.loss_scaler(updates[0].trainer) is not None
     sums = [update.reduce(size) for update in updates]
     with one_overflow_check([update.trainer for update in updates]):
         # With AMP the check must come first, as clipping would hide an overflow from the scaler.

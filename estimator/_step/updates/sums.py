@@ -11,7 +11,7 @@ import numpy as np
 from ..._distributed.workers import Workers
 from ..._mxnet import Array, Context, Model, Parameter, Trainer, mx
 from ..._mxnet.arrays import dense, zero
-from ..._mxnet.parameters import arrays_of, is_fresh, set_fresh, trainers_of
+from ..._mxnet.parameters import arrays_of, gradients_of, is_fresh, set_fresh, trainers_of
 from ..._mxnet.trainers import trainable
 
 nd = mx.nd
@@ -36,7 +36,7 @@ def even_out_stale(trainer: Trainer, workers: Workers) -> None:
     parameters = trainable(trainer)
     used = workers.gather([int(any(map(is_fresh, arrays_of(each)))) for each in parameters])
     for parameter, by_worker in zip(parameters, zip(*used)):
-        for array, grad in zip(arrays_of(parameter), parameter.list_grad()):
+        for array, grad in zip(arrays_of(parameter), gradients_of(parameter)):
             if not is_fresh(array) and len(arrays_of(parameter)) * workers.size > 1:
                 zero(grad)
                 set_fresh(array, any(by_worker))
@@ -56,7 +56,7 @@ def weigh_among_workers(model: Model, workers: Workers, size: int, mark_fresh: b
     mine, everyone = workers.samples[workers.rank], sum(workers.samples)
     if not size or size != mine:
         for parameter in trainable(*trainers_of(model)):
-            for array, grad in zip(arrays_of(parameter), parameter.list_grad()):
+            for array, grad in zip(arrays_of(parameter), gradients_of(parameter)):
                 if size:
                     grad *= mine / size  # to the sum over samples, whatever shape the loss has
                 else:
@@ -84,7 +84,7 @@ def widened(grad: Array) -> Array:
 
 
 def _by_device(parameters: list[Parameter]) -> list[tuple[Array, ...]]:
-    return list(zip(*([grad.as_nd_ndarray() for grad in p.list_grad()] for p in parameters)))
+    return list(zip(*([grad.as_nd_ndarray() for grad in gradients_of(p)] for p in parameters)))
 
 
 def all_finite(parameters: list[Parameter]) -> bool:
