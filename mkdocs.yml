@@ -75,6 +75,7 @@ nav:
           - Resume after a crash or a kill: how-to/resume.md
           - Keep the best model: how-to/keep-the-best-model.md
           - Save and load weights: how-to/load-weights.md
+          - Move weights to and from PyTorch: how-to/pytorch-weights.md
           - Export a model: how-to/export.md
           - Save a run's configuration: how-to/describe-a-run.md
       - Go faster:

@@ -8,6 +8,7 @@ from typing import Any
 
 from . import Array, Block, Model, Parameter, Trainer, mx
 from .arrays import zero
+from .layer_parts import attribute_parameters, children_of, is_a
 from .unmodified import is_mxnets
 
 # What a handler may change of a parameter, besides its values.
@@ -82,7 +83,18 @@ def structural_names(net: Block) -> dict[str, Parameter]:
 
     Gluon's own names, such as "dense3_weight", depend on how many layers the process made before.
     """
-    return net._collect_params_with_prefix()
+    try:
+        return net._collect_params_with_prefix()
+    except AttributeError:  # MXNet cannot name a recurrent layer that is more than ten deep
+        if not isinstance(net, mx.gluon.Block):
+            raise
+    named = attribute_parameters(net)
+    if is_a(net, "_RNNLayer"):
+        form = r"_unfused.\2.\1_cell." if net._dir == 2 else r"_unfused.\2."
+        named = {re.sub("^([lr])([0-9]+)_", form, key): each for key, each in named.items()}
+    for key, child in children_of(net).items():
+        named.update({f"{key}.{name}": each for name, each in structural_names(child).items()})
+    return named
 
 
 def _each_once(named: Iterable[tuple[str, Parameter]]) -> dict[str, Parameter]:

@@ -16,7 +16,7 @@ from .._mxnet import Block, Parameter
 from .._mxnet.arrays import BFLOAT16, as_type
 from .._mxnet.parameters import arrays_of, distinct_parameters, structural_names
 from .._mxnet.values import distinct_values, put_weights
-from . import _matching, _torch
+from . import _matching, _torch, _torch_save
 from ._formats import Listing, Stored, format_of
 
 __all__ = ["Report", "load", "save"]
@@ -49,7 +49,7 @@ class Report(NamedTuple):
     mismatched: dict[str, str]
 
 
-def save(net: Block, path: str | os.PathLike[str]) -> None:
+def save(net: Block, path: str | os.PathLike[str], *, layout: str = "mxnet") -> None:
     """Save a net's weights under their structural names, such as "0.weight".
 
     An existing file is replaced whole or not at all. A weight that differs between devices, as
@@ -59,9 +59,12 @@ def save(net: Block, path: str | os.PathLike[str]) -> None:
         net: The block whose parameters to save.
         path: The file to write. Its suffix picks the format: `.params`, `.npz`, `.h5` (or
             `.hdf5`) or `.safetensors`.
+        layout: "mxnet"; or "torch", to write a `.safetensors` file with the names and shapes that
+            `load_state_dict` expects of the same architecture in PyTorch.
 
     Raises:
-        ValueError: If the suffix names no format, or a parameter has no value yet.
+        ValueError: If the layout is unknown, the suffix names no format for it, a parameter has no
+            value yet, or a layer cannot be converted.
         OSError: If the file cannot be written.
         ImportError: If the format needs h5py or safetensors, and that is not installed.
 
@@ -78,14 +81,24 @@ def save(net: Block, path: str | os.PathLike[str]) -> None:
         {'0.weight': (3, 8), '0.bias': (3,)}
     """
     path, arrays = Path(path), {}
-    write = format_of(path).write
-    for name, parameter in distinct_parameters(net).items():
+    if layout not in ("mxnet", "torch"):
+        raise ValueError(f"layout is {layout!r}, but weights are saved as 'mxnet' or 'torch'.")
+    if layout == "torch" and path.suffix.lower() != ".safetensors":
+        raise ValueError(
+            f"layout='torch' writes a .safetensors file, so name it {path.stem}.safetensors and "
+            f"not {path.name}. In PyTorch, read it with safetensors.torch.load_file."
+        )
+    write, parameters = format_of(path).write, distinct_parameters(net)
+    for name, parameter in parameters.items():
         if not arrays_of(parameter):
             raise ValueError(f"{name} has no value yet. Initialise the net and run it once.")
         arrays[name] = _value(parameter)
         # The other formats are written through numpy, which has no bfloat16.
         if arrays[name].dtype == BFLOAT16 and path.suffix.lower() != ".params":
             arrays[name] = as_type(arrays[name], np.float32)
+    if layout == "torch":
+        values = {parameters[name]: array for name, array in arrays.items()}
+        write, arrays = _torch_save.write, _torch_save.state_dict(net, values)
     with atomic.replacing(path) as staged:
         write(staged, arrays)
 
