@@ -428,3 +428,17 @@ def test_a_batch_that_does_not_fit_raises_as_on_the_plain_path():
     for _ in range(3):
         with pytest.raises(mx.MXNetError, match="Shape inconsistent"):
             est.train_step([mx.nd.ones((8, 7)), mx.nd.ones(8)])
+
+
+@pytest.mark.parametrize(("value", "compiles"), [("0", True), ("", True), ("1", False)])
+def test_mirroring_rules_out_the_compiled_pass_only_if_it_is_on(value, compiles, monkeypatch):
+    monkeypatch.setenv("MXNET_BACKWARD_DO_MIRROR", value)
+
+    def run(fast_paths):
+        est = build(net=mlp(hybrid=True), fast_paths=fast_paths)
+        est.fit(loader(), epochs=2)
+        return est
+
+    fast = run(True)
+    assert (step_of(fast).passes.record.compiled > 0) == compiles
+    assert_same_weights(fast, run(False))

@@ -32,12 +32,12 @@ Inputs = tuple[Array, ...]  # one device's data, labels and sample weights, in t
 _MOST_SHAPES_NOTED = 1024
 _FEW_SHAPES = 8  # until more have been seen, a new shape is taken for part of the warm-up
 # With any of these environment variables set, an executor would run other operators than the
-# eager pass, or draw other random numbers.
-_CONFLICTING_VARIABLES = (
-    "MXNET_SUBGRAPH_BACKEND",
-    "MXNET_BACKWARD_DO_MIRROR",
-    "MXNET_CPU_PARALLEL_RAND_COPY",
-)
+# eager pass, or draw other random numbers. Each has the values that leave it off.
+_CONFLICTING_VARIABLES = {
+    "MXNET_SUBGRAPH_BACKEND": ("NONE",),
+    "MXNET_BACKWARD_DO_MIRROR": ("NONE", "0", ""),
+    "MXNET_CPU_PARALLEL_RAND_COPY": ("NONE",),
+}
 
 
 def check_environment(job: Job, on_gpu: bool) -> None:
@@ -48,8 +48,8 @@ def check_environment(job: Job, on_gpu: bool) -> None:
         raise Unsupported("Numpy mode is on.")
     if not on_gpu and (amp_is_on() or job.scaled_for is not None):
         raise Unsupported("AMP is on, and this is the CPU.")
-    for name in _CONFLICTING_VARIABLES:
-        if os.environ.get(name, "NONE") != "NONE":
+    for name, off in _CONFLICTING_VARIABLES.items():
+        if os.environ.get(name, "NONE") not in off:
             raise Unsupported(f"The environment sets {name}.", "Unset it.")
 
 
