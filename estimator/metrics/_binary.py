@@ -13,6 +13,8 @@ from ._labels import Labels, ReadsLabels
 from ._plan import KernelPlan, Shape, scores
 
 _COUNTS = ("true_negatives", "false_positives", "false_negatives", "true_positives")
+# To MXNet all but "macro" mean one value over all samples. scikit-learn calls that "binary".
+_AVERAGES = ("macro", "micro", "binary")
 
 
 def _state_names(holder: str) -> tuple[str, ...]:
@@ -33,8 +35,17 @@ class _Binary(ReadsLabels):
         raise NotImplementedError
 
     @property
-    def _by_batch(self) -> bool:
+    def _averaging(self) -> Any:
+        """`average`, which MXNet keeps under another name in each class."""
         raise NotImplementedError
+
+    @property
+    def _by_batch(self) -> bool:
+        return bool(self._averaging == "macro")
+
+    def _plan_key(self) -> Any:
+        """One with an unknown `average` makes its own plan, and so gives its own warning."""
+        return super()._plan_key() if self._averaging in _AVERAGES else None
 
     def _plan(self, label: Shape, pred: Shape) -> KernelPlan:
         plan = scores(Kernel.BINARY_COUNTS, label, pred, self.axis)
@@ -42,6 +53,12 @@ class _Binary(ReadsLabels):
             self._warn_once(
                 "was given one score a sample, so it predicts class 0 throughout. "
                 "Use estimator.metrics.Fbeta, which takes a threshold."
+            )
+        if self._averaging not in _AVERAGES:
+            self._warn_once(
+                f"has average={self._averaging!r}, which counts as 'micro', as it does in MXNet: "
+                "one value over all samples, and no average over classes. For scikit-learn's "
+                "averages of F1, use estimator.metrics.Fbeta."
             )
         return plan._replace(per_update=self._by_batch)
 
@@ -89,7 +106,8 @@ class F1(_Binary, mxnet_metric_class("F1")):  # type: ignore[misc]
             position or key in the batch.
         average: "macro", as in MXNet, is the mean of each batch's own value, so it depends on the
             batch size. "micro" gives one value over all samples. Neither is an average over
-            classes.
+            classes, for which there is `Fbeta`. Any other value counts as "micro", and all but
+            "binary" draw a warning.
         axis: The axis of the predictions that holds the classes.
         ignore_label: A label that marks padding, or a list of them. Samples that have it are left
             out. It may be any number, or NaN.
@@ -125,8 +143,8 @@ class F1(_Binary, mxnet_metric_class("F1")):  # type: ignore[misc]
         self._configure(axis=axis, ignore_label=ignore_label)
 
     @property
-    def _by_batch(self) -> bool:
-        return self.average == "macro"
+    def _averaging(self) -> Any:
+        return self.average
 
     @staticmethod
     def _score(tn: Any, fp: Any, fn: Any, tp: Any) -> Any:
@@ -150,7 +168,8 @@ class MCC(_Binary, mxnet_metric_class("MCC")):  # type: ignore[misc]
         label_names: Which of the batch's labels to read, if it has several: a list with its
             position or key in the batch.
         average: "macro", as in MXNet, is the mean of each batch's own value, so it depends on the
-            batch size. "micro" gives one value over all samples.
+            batch size. "micro" gives one value over all samples. Any other value counts as "micro",
+            and all but "binary" draw a warning.
         axis: The axis of the predictions that holds the classes.
         ignore_label: A label that marks padding, or a list of them. Samples that have it are left
             out. It may be any number, or NaN.
@@ -186,8 +205,8 @@ class MCC(_Binary, mxnet_metric_class("MCC")):  # type: ignore[misc]
         self._configure(axis=axis, ignore_label=ignore_label)
 
     @property
-    def _by_batch(self) -> bool:
-        return self._average == "macro"
+    def _averaging(self) -> Any:
+        return self._average
 
     @staticmethod
     def _score(tn: Any, fp: Any, fn: Any, tp: Any) -> Any:

@@ -174,7 +174,7 @@ def test_logits_are_noticed_once_or_read_as_logits(route, make, threshold):
     with pytest.warns(UserWarning, match="outside 0 to 1.*from_logits=True") as caught:
         route.value(misled, labels, logits)
         route.value(misled, labels, logits)
-    assert sum(each.category is UserWarning for each in caught) == 1
+    assert sum("counts as" in str(each.message) for each in caught) == 1
 
 
 def test_auc_warns_when_its_bins_cannot_tell_the_scores_apart(route):
@@ -210,3 +210,19 @@ def test_a_stray_label_is_named_and_takes_little_memory():
 def test_a_matrix_of_too_many_classes_is_refused_at_once(make):
     with pytest.raises(ValueError, match="up to 16384 classes, and not 50000"):
         make().update(mx.nd.zeros(2), mx.nd.zeros((2, 50000)))
+
+
+@pytest.mark.parametrize("name", ["F1", "MCC"])
+@pytest.mark.parametrize("average", ["weighted", None, "Macro"])
+def test_an_unknown_average_pools_as_in_mxnet_with_a_warning(route, name, average):
+    batches = [([0, 1, 1], [[1, 0], [0, 1], [1, 0]]), ([0, 0, 1], [[0, 1], [1, 0], [0, 1]])]
+    expected = getattr(mx.metric, name)(average=average)
+    for labels, scores in batches:
+        expected.update([mx.nd.array(labels)], [mx.nd.array(scores)])
+    for _ in range(2):  # equal metrics share what they have planned
+        metric = getattr(metrics, name)(average=average)
+        with pytest.warns(UserWarning, match="counts as 'micro'.*Fbeta") as caught:
+            for batch in batches:
+                route.feed(metric, *batch)
+        assert sum("counts as" in str(each.message) for each in caught) == 1
+        assert metric.get()[1] == pytest.approx(expected.get()[1])
