@@ -41,6 +41,7 @@ from ._step import trainer_list
 from ._step.fields import own_val_processor
 from ._step.mean_gradients import mean_gradients
 from ._step.step import compute_gradients, infer_shapes, step_of
+from ._step.training_options import warn_of_validation_weights
 from .batch_processor import BatchProcessor, Result, fields_of
 from .data._batches import source_of
 from .data._casting import Readers
@@ -104,6 +105,7 @@ class Estimator:
             Any object with its `fit_batch` and `evaluate_batch` methods will do.
         val_batch_processor: The processor for validation and prediction, if it is not
             `batch_processor`, as when those batches have other fields. It needs no `fit_batch`.
+            A `class_weight` of its own has no effect, and draws a warning.
         device: MXNet 2's name for `context`. Give only one of the two.
         seed: Seeds MXNet's, numpy's and Python's generators now. MXNet's is seeded again at each
             epoch and checkpoint, so that a run with Dropout resumes exactly. A loader's workers
@@ -206,6 +208,8 @@ class Estimator:
         if val_batch_processor is not None:
             self.val_batch_processor = _checks.check_val_processor(val_batch_processor)
             self._was_given_val_processor = True
+            if val_batch_processor is not self.batch_processor:
+                warn_of_validation_weights(val_batch_processor)
 
     @property
     def train_metrics(self) -> list[Metric]:

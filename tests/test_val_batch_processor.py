@@ -115,3 +115,11 @@ def test_a_validation_loss_may_return_none(contexts):
     assert history["validation accuracy"] == expected["validation accuracy"]
     assert history["validation loss"] == []
     assert next(est.predict_batches(loader())).loss is None
+
+
+def test_class_weights_for_validation_draw_a_warning_and_change_nothing():
+    weighted = BatchProcessor(class_weight=[1, 2, 5])
+    with pytest.warns(UserWarning, match="class_weight, which has no effect.*sample_weight="):
+        est = build(val_batch_processor=weighted)
+    assert est.evaluate(loader()) == pytest.approx(build().evaluate(loader()))
+    build(batch_processor=weighted, val_batch_processor=weighted)  # here it serves training

@@ -44,6 +44,16 @@ def options_of(processor: object) -> TrainingOptions | None:
     return getattr(processor, "_BatchProcessor__options", None)
 
 
+def warn_of_validation_weights(val_processor: object) -> None:
+    options = options_of(val_processor)
+    if options is not None and options.class_weights is not None:
+        warn(
+            "val_batch_processor has a class_weight, which has no effect there: it weighs only the "
+            "training loss. Give it to batch_processor. To weigh the validation loss, give those "
+            "batches a field of weights, and name it in sample_weight=."
+        )
+
+
 def transform_of(model: object) -> Transform | None:
     options = options_of(getattr(model, "batch_processor", None))
     return None if options is None else options.transform
