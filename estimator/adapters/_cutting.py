@@ -123,7 +123,12 @@ class ModuleGraph:
             return matching
         with mx.name.NameManager():  # or the user's next unnamed layer would get another number
             graph = self._loss_graph(heads, outputs, labels, dtype, sparse_label)
-        loss = ModuleLoss(graph, list(heads.values()), labels)
+        softmaxes = [
+            (head, outputs.index(scores))
+            for number, head in heads.items()
+            if head.operator == SOFTMAX and (scores := self._inputs(number)[0]) in outputs
+        ]
+        loss = ModuleLoss(graph, list(heads.values()), labels, softmaxes, sparse_label)
         loss.hybridize()
         return loss
 

@@ -263,12 +263,46 @@ def sample_losses(
 
 
 class ModuleLoss(mx.gluon.loss.Loss):
-    """The loss of heads that none of Gluon's losses matches. It has a part for each head."""
+    """The loss of heads that none of Gluon's losses matches. It has a part for each head.
 
-    def __init__(self, graph: Block, heads: Sequence[Head], labels: Sequence[str]) -> None:
+    `softmaxes` has each `SoftmaxOutput` whose scores are an output of the net, with their position.
+    """
+
+    def __init__(
+        self,
+        graph: Block,
+        heads: Sequence[Head],
+        labels: Sequence[str],
+        softmaxes: Sequence[tuple[Head, int]],
+        sparse_label: bool,
+    ) -> None:
         super().__init__(None, 0, prefix="moduleloss_")
         self.graph = graph
         self._heads, self._labels = list(heads), list(labels)
+        self._softmaxes, self._takes_indices = list(softmaxes), sparse_label
+
+    def _explain_label_shapes(self, output: Any, *labels: Any) -> None:
+        """The estimator calls this if the loss has failed. It raises if the labels' form is why."""
+        outputs = output if isinstance(output, (list, tuple)) else [output]
+        by_name = dict(zip(self._labels, labels))
+        for head, position in self._softmaxes:
+            if head.label not in by_name or position >= len(outputs):
+                continue
+            label, scores = by_name[head.label], outputs[position]
+            if self._takes_indices and label.size == scores.size:
+                raise ValueError(
+                    f"The labels of {head.name} have the shape {label.shape}, with a value for "
+                    "each score, but it takes class indices. If all labels are probabilities, pass "
+                    "sparse_label=False to load; the head then ignores none of them. For a "
+                    "train_transform that softens them, train with SoftmaxCrossEntropyLoss, and "
+                    "leave samples out with sample_weight=."
+                )
+            if not self._takes_indices and label.size < scores.size:
+                raise ValueError(
+                    f"The labels of {head.name} have the shape {label.shape}, so they are not "
+                    f"probabilities for scores of shape {scores.shape}. Leave out load's "
+                    "sparse_label=False, or if only validation has class indices, pass a val_loss."
+                )
 
     def hybrid_forward(self, F: Any, output: Any, *labels: Any) -> Any:
         if len(labels) != max(len(self._labels), 1):

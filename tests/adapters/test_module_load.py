@@ -32,7 +32,7 @@ from module_models import (
     weights_of,
 )
 from step_runs import compiled_steps
-from support import Crash, CrashAt, cpus, gpus
+from support import Crash, CrashAt, build, cpus, gpus
 
 ON_GPUS = [pytest.mark.gpu, pytest.mark.operators]
 
@@ -443,3 +443,30 @@ def test_class_indices_are_refused_by_the_loss_for_probabilities():
     loss = module.load("any", None, sparse_label=False)[1]
     with pytest.raises(ValueError, match="not probabilities of 3 classes"):
         loss(nd.ones((4, 3)), nd.ones(4))
+
+
+@pytest.mark.parametrize("has_trained", [False, True])
+@pytest.mark.parametrize("by_transform", [False, True])
+def test_soft_labels_for_a_head_that_ignores_some_are_refused_with_the_remedy(
+    by_transform, has_trained
+):
+    scores = sym.FullyConnected(sym.var("data"), num_hidden=3)
+    sym.SoftmaxOutput(scores, use_ignore=True, ignore_label=-1).save("any-symbol.json")
+    net, loss = module.load("any", None)
+    est = build(net=net, loss=loss)
+    x, y = nd.ones((4, 2)), nd.array([0, 1, -1, 2])
+    if has_trained:
+        est.fit(estimator.Batches([(x, y)]), epochs=4)
+    if by_transform:
+        est.batch_processor = estimator.BatchProcessor(
+            train_transform=lambda batch: (batch[0], batch[1].one_hot(3))
+        )
+    with pytest.raises(ValueError, match=r"shape \(4, 3\).*class indices.*sparse_label=False"):
+        est.fit(estimator.Batches([(x, y if by_transform else y.one_hot(3))]), epochs=1)
+
+
+def test_class_indices_are_refused_by_a_module_loss_for_probabilities():
+    sym.SoftmaxOutput(sym.var("data") * sym.var("w", shape=(4, 3))).save("any-symbol.json")
+    net, loss = module.load("any", None, sparse_label=False)
+    with pytest.raises(ValueError, match="not probabilities.*Leave out"):
+        build(net=net, loss=loss).fit(estimator.Batches([(nd.ones((4, 3)), nd.ones(4))]), epochs=1)

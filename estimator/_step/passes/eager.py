@@ -48,7 +48,12 @@ class EagerPass:
     def _forward(self, batch: SplitBatch) -> Outputs:
         net, loss = self._job.net, self._job.loss
         pred = [net(*as_arguments(shard)) for shard in batch.data]
-        return pred, [] if loss is None else self._losses(loss, pred, batch)
+        try:
+            return pred, [] if loss is None else self._losses(loss, pred, batch)
+        except mx.MXNetError:
+            if explain := getattr(loss, "_explain_label_shapes", None):  # a Module's loss can
+                explain(pred[0], *as_arguments(batch.label[0]))
+            raise
 
     def _losses(self, loss: Block, pred: list[Output], batch: SplitBatch) -> list[Array]:
         losses = []
