@@ -10,6 +10,9 @@ import threading
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
+
+from .._checks import warn
 from .._mxnet import Metric
 from .._mxnet.arrays import arrays_in
 
@@ -65,11 +68,15 @@ def _feed_masks(metric: Metric, labels: list[Any], preds: list[Any]) -> None:
     scores = preds[0].shape
     pixels = scores[:1] + scores[2:]
     if not labels or labels[0].shape not in (pixels, (scores[0], 1, *scores[2:])):
-        raise ValueError(
+        warn(
             f"{type(metric).__name__} needs scores of shape (samples, classes, height, width) and "
             f"a mask of shape (samples, height, width), but got {scores} and "
-            f"{[each.shape for each in labels]}. Give the net and the masks the same size."
+            f"{[each.shape for each in labels]}. It leaves such batches out, and is 0 if all "
+            "are. Give the net and the masks the same size."
         )
+        # It then has a value, so that whatever monitors or reads it goes on working.
+        metric.total_union = metric.total_union + np.zeros(metric.nclass, np.int64)
+        return
     metric.update(labels[0].reshape(pixels), preds[0])
 
 

@@ -9,6 +9,7 @@ import pytest
 from mxnet import gluon, nd
 
 from estimator import (
+    Batches,
     BatchProcessor,
     CheckpointHandler,
     EarlyStoppingHandler,
@@ -186,9 +187,22 @@ def test_what_a_metric_cannot_read_is_refused():
         made.estimator(val_batch_processor=BatchProcessor(labels=0)).evaluate(made.val)
     with pytest.raises(ValueError, match="branch for inference"):
         made.estimator(val_loss=None).evaluate(made.val)
-    est = FCN(cpus(1)).estimator(val_loss=lambda *_: None)
-    with pytest.raises(ValueError, match="Give the net and the masks the same size"):
-        est.evaluate((nd.ones((2, 3, 32, 32)), nd.ones((2, 16, 16))), batch_size=2)
+
+
+def test_masks_of_another_size_are_left_out_with_a_warning():
+    made = FCN(cpus(1))
+    est = made.estimator(val_loss=lambda *_: None)
+    images, masks = next(iter(made.val))
+    wrong = images, masks[:, ::2, ::2]
+    stopping = EarlyStoppingHandler(made.monitor, mode="max")
+    with pytest.warns(UserWarning, match="Give the net and the masks the same size"):
+        history = est.fit(made.train, Batches([wrong]), epochs=1, event_handlers=[stopping])
+        mixed = est.evaluate(Batches([wrong, (images, masks), wrong]))
+    assert list(history[made.monitor]) == [0]
+    expected = SegmentationMetric(3)
+    expected.update(masks, est.predict(images, batch_size=len(images))[0])
+    assert (mixed["validation pixAcc"], mixed[made.monitor]) == expected.get()
+    assert expected.get()[1] > 0
 
 
 @pytest.mark.parametrize("task", ["SSD", "FCN"])
