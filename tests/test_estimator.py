@@ -1,3 +1,5 @@
+import copy
+import logging
 import math
 import time
 import warnings
@@ -435,3 +437,18 @@ def test_an_event_without_its_mixin_is_warned_of():
         UserWarning, match="Forgetful.batch_end will not be called.*inherit BatchEnd"
     ):
         build().fit(loader(), epochs=1, event_handlers=Forgetful())
+
+
+def test_it_can_be_deep_copied_where_mxnets_can():
+    """That is with a registered logger, and while there is no hybridized graph and no kvstore."""
+
+    def copy_after_a_run(package):
+        est = build(package)
+        est.fit(loader(), epochs=1)
+        est.logger = logging.getLogger("copied")
+        twin = copy.deepcopy(est)
+        est.fit(loader(), epochs=1)
+        twin.evaluate(loader())
+        return [metric.get()[1] for metric in twin.val_metrics]
+
+    assert copy_after_a_run(ours) == pytest.approx(copy_after_a_run(stock))
