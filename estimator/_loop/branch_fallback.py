@@ -9,23 +9,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._checks import warn
-from .._mxnet import mx
 from .._mxnet.blocks import blocks_in
-from .._mxnet.branches import INFERENCE, branches, first_graphs_kept, for_mode
+from .._mxnet.branches import INFERENCE, SIGNS_OF_A_MISMATCH, branches, first_graphs_kept, for_mode
 from .._step.fields import own_val_processor
 
 if TYPE_CHECKING:
     from ..estimator import Estimator
 
 T = TypeVar("T")
-SIGNS_OF_A_MISMATCH = (
-    TypeError,
-    ValueError,
-    LookupError,
-    AttributeError,
-    AssertionError,
-    mx.MXNetError,
-)
 REMEDY = (
     "If that has other outputs, pass val_metrics for them, and a val_loss for them or a function "
     "that returns None. If it has other inputs or labels, pass val_batch_processor."

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from .._mxnet import Batch, Data
 from .._mxnet.blocks import blocks_in
-from .._mxnet.branches import branches, examine_older_graphs, modes_followed
+from .._mxnet.branches import SIGNS_OF_A_MISMATCH, branches, examine_older_graphs, modes_followed
 from .._mxnet.throttle import Throttle
 from .._run import Dispatcher, Evaluation, Run, traits_of
 from .._run.metric_adapter import resets_noticed
 from .._run.tracker import tracker_for
 from ..data._source import Source
 from ..metrics._registry import as_compiled
-from .branch_fallback import REMEDY, SIGNS_OF_A_MISMATCH, BranchFallback
+from .branch_fallback import REMEDY, BranchFallback
 
 if TYPE_CHECKING:
     from ..estimator import Estimator

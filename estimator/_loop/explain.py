@@ -20,6 +20,7 @@ from .._step.passes.memory import MOST_CPU_BYTES, check_cpu_bytes
 from .._step.passes.tracing import Trace, trace
 from .._step.stage import Record
 from .._step.step import step_of
+from .._step.training_branch import TRAINS_FIRST_GRAPH
 from .._step.training_options import options_of
 from .._step.transfer import LEAST_PINNED_BYTES, MOST_PINNED_BYTES
 from .._step.updates.compiled import check_update
@@ -112,6 +113,8 @@ def _pass(estimator: Estimator, data: Data) -> str:
     passes, job = step_of(estimator).passes, training_job(estimator)
     on_gpu, keys = is_gpu(estimator.context[0]), fields_of(estimator.batch_processor)
     check_environment(job, on_gpu)
+    if step_of(estimator).branch.keeps_first_graphs(job.net):
+        raise TRAINS_FIRST_GRAPH.detached()
     counts, options = FieldCounts(*map(len, keys)), options_of(estimator.batch_processor)
     if options is not None and options.class_weights is not None:
         counts = counts._replace(weights=1)

@@ -25,6 +25,15 @@ _HybridBlock = mx.gluon.HybridBlock
 # However `is_training` and `is_recording` were imported, they end in these calls of the library.
 _QUESTIONS = ("MXAutogradIsTraining", "MXAutogradIsRecording")
 _tracing = threading.RLock()
+# What code raises when it is given the outputs of another branch than it was written for.
+SIGNS_OF_A_MISMATCH = (
+    TypeError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    AssertionError,
+    mx.MXNetError,
+)
 
 following = ContextVar("following", default=False)
 keeping_first_graphs = ContextVar("keeping_first_graphs", default=False)
@@ -108,6 +117,11 @@ def replace_output(block: Block, output: Symbol) -> None:
     block._cached_graph, block._cached_op = type(old)((old[0], output)), None
     if type(old) is _Branch:
         vars(block._cached_graph).update(vars(old))
+
+
+def discard_graph(block: Block) -> None:
+    if isinstance(block, _HybridBlock):
+        block._clear_cached_op()
 
 
 def start_without_variants(block: Block) -> None:

@@ -35,6 +35,11 @@ def is_deferred(parameter: Parameter) -> bool:
     return bool(parameter._deferred_init)
 
 
+def is_statistic(parameter: Parameter) -> bool:
+    """Whether it can never be trained, as BatchNorm's running mean cannot."""
+    return not parameter._differentiable
+
+
 def is_sparse(parameter: Parameter) -> bool:
     return parameter._stype != "default"
 

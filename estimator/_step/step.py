@@ -34,6 +34,7 @@ from .passes.eager import EagerPass
 from .passes.job import Job, Output, Outputs, SplitBatch
 from .passes.staged import PassStages
 from .shards import Shard, Splitter, zero_idle_gradients
+from .training_branch import TRAINS_FIRST_GRAPH, TrainingBranch
 from .training_options import OptionsGuard, TrainingOptions, options_of, transform_of, transformed
 from .transfer import Transfer
 from .updates.eager import EagerUpdate
@@ -71,7 +72,7 @@ class Step:
         # The net and the loss whose first batch has been checked, for training and for evaluation.
         self._checked_losses: dict[bool, tuple[Block, Block]] = {}
         self._label_readers: dict[bool, LabelReader] = {}  # for training and for evaluation too
-        self.options_guard = OptionsGuard()
+        self.options_guard, self.branch = OptionsGuard(), TrainingBranch()
 
     def __reduce__(self) -> tuple[type[Step], tuple[()]]:
         return Step, ()  # a deep copy or a pickle of the estimator starts afresh
@@ -117,10 +118,17 @@ class Step:
             return reader.for_metrics(batch, pred), pred, loss
 
     def _run_pass(self, estimator: Estimator, job: Job, batch: SplitBatch) -> Outputs:
-        # A compiled pass always takes the branch of its job's mode.
-        if _may_compile(estimator) and (job.is_training or not keeping_first_graphs.get()):
-            return self.passes.run(job, batch, is_gpu(estimator.context[0]))
+        if _may_compile(estimator):
+            # A compiled pass always takes the branch of its job's mode.
+            if not keeping_first_graphs.get():
+                return self.passes.run(job, batch, is_gpu(estimator.context[0]))
+            if job.is_training:
+                self.passes.record.note_eager(TRAINS_FIRST_GRAPH)
         return EagerPass(job).run(batch)
+
+    def forget_labels(self) -> None:
+        """Drop what has been learnt of the training labels from the net's output."""
+        self._label_readers.pop(True, None)
 
     def update(self, estimator: Estimator, options: UpdateOptions, size: float) -> bool:
         """Update the weights of every trainer, with the gradients divided by `size`.
@@ -154,6 +162,7 @@ class Step:
         """Surrounds a `fit`. It is `looping`, with the records and the guards started afresh."""
         self.passes.start_run()
         self._label_readers, self.options_guard = {}, OptionsGuard()
+        self.branch = TrainingBranch()
         self.variance_guard, self.sync_guard = VarianceGuard(), SyncGuard()
         for stage in self.updates:
             stage.start_run()
@@ -226,7 +235,11 @@ def _guarded_pass(estimator: Estimator, step: Step, batch: Batch, batch_axis: in
     _fence_static_graphs(estimator)
     outer, followed = model_in_training.set(estimator), following.set(True)
     try:
-        result = _fit_batch(estimator, batch, batch_axis)
+        if step.branch.is_usual:
+            result = _fit_batch(estimator, batch, batch_axis)
+        else:
+            run_pass = partial(_fit_batch, estimator, batch, batch_axis)
+            result = step.branch.train(estimator, run_pass, step.forget_labels)
     finally:
         following.reset(followed)
         model_in_training.reset(outer)

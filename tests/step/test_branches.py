@@ -411,3 +411,59 @@ def test_a_graph_that_was_traced_before_the_import_is_examined():
     if int(np.__version__[0]) > 1:
         pytest.skip("On numpy 2, MXNet cannot be imported first")
     assert output_of(code=code) == "2.0\n"
+
+
+class WithAuxiliary(Scores):
+    """In training it has more outputs than a classifier's loss takes."""
+
+    def hybrid_forward(self, F, x):
+        scores = self.body(x)
+        return (scores, x) if self.ask() else scores
+
+
+def first_called_in_inference(ask, contexts, **options):
+    est = build(net=hybridized(WithAuxiliary(ask)), contexts=contexts, **options)
+    est.net(nd.array(X, est.context[0]))
+    return est
+
+
+@pytest.mark.parametrize("devices", [cpus, pytest.param(gpus, marks=ON_GPUS)])
+@pytest.mark.parametrize("class_weight", [None, [1, 2, 3]])
+@pytest.mark.parametrize("hybrid_loss", [False, True])
+def test_a_loss_that_suits_only_the_inference_outputs_warns_once_and_trains(
+    devices, class_weight, hybrid_loss
+):
+    def run(ask):
+        processor = BatchProcessor(class_weight=class_weight)
+        est = first_called_in_inference(ask, devices(2), batch_processor=processor)
+        est.loss.hybridize(hybrid_loss)
+        return est, est.fit(loader(), loader(), epochs=2)
+
+    reference, expected = run(lambda: False)
+    with pytest.warns(UserWarning, match="Training uses the net's branch for inference") as caught:
+        est, history = run(is_training)
+    assert sum("Training uses" in str(each.message) for each in caught) == 1
+    assert_same_weights(est, reference)  # and the same running statistics
+    assert_close(list(history["validation loss"]), list(expected["validation loss"]))
+    assert "trained on its branch for inference" in est.explain(loader())
+
+
+def test_a_run_on_the_branch_for_inference_resumes_exactly(tmp_path):
+    def run(folder, *more):
+        est = first_called_in_inference(is_training, 1)
+        saves = CheckpointHandler(str(folder), batch_period=1, resume_from_checkpoint=True)
+        with pytest.warns(UserWarning, match="Training uses"):
+            est.fit(loader(), epochs=2, event_handlers=[saves, *more])
+        return est
+
+    with pytest.raises(Crash):
+        run(tmp_path / "broken", CrashAt(3))
+    assert_same_weights(run(tmp_path / "broken"), run(tmp_path / "whole"))
+
+
+def test_a_loss_that_suits_neither_branch_raises_the_error_of_training():
+    def loss(output, label):
+        raise ValueError(f"Got {len(output)}.")
+
+    with pytest.raises(ValueError, match="Got 2"):
+        first_called_in_inference(is_training, 1, loss=loss).fit(loader(), epochs=1)
