@@ -13,7 +13,7 @@ NEW_VENV := $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 9) and \
   % sys.version_info[:2])' && $(PYTHON) -m venv
 ON_MOCK_GPUS := MOCK_CUDA_DEVICES=4 MXNET_GPU_MEM_POOL_TYPE=Unpooled $(CURDIR)/tests/cuda/run
 
-.PHONY: demo demo-gpus docs test compat test-cuda test-cuda-counts test-cuda-values mock-cuda lint bench bench-gpu-step sanitize kills random-runs test-horovod test-gluoncv matrix install-check dist wheels clean
+.PHONY: demo demo-gpus docs test compat test-cuda test-cuda-counts test-cuda-values mock-cuda lint bench bench-gpu-step sanitize kills random-runs test-horovod test-gluoncv onnx-models matrix install-check dist wheels clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -119,6 +119,10 @@ test-horovod: .venv-horovod/.built
 test-gluoncv: .venv-gluoncv/.built
 	.venv-gluoncv/bin/python -c "import gluoncv.model_zoo"
 	.venv-gluoncv/bin/python -m pytest -q tests/gluoncv $(ARGS)
+
+# Exports a net of every family of the model zoo, GluonCV's and a BERT, and compares their outputs.
+onnx-models: .venv-gluoncv/.built
+	.venv-gluoncv/bin/python benchmarks/onnx_models.py $(ARGS)
 
 # It asks for the OpenCV that needs a display's libraries, so its dependencies are listed here.
 .venv-gluoncv/.gluoncv:

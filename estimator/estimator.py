@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, cast
 
@@ -862,13 +862,19 @@ class Estimator:
         return export(self.val_net, os.fspath(path), epoch, example, self.context[0])
 
     def export_onnx(
-        self, path: str | os.PathLike[str], *, example: Any, batch_axis: int = 0
+        self,
+        path: str | os.PathLike[str],
+        *,
+        example: Any,
+        batch_axis: int = 0,
+        dynamic_axes: Mapping[str, Sequence[int]] | None = None,
     ) -> str:
         """Write the validation net as an ONNX model, after checking it in ONNX Runtime.
 
-        It uses MXNet's exporter, with opset 13, and needs the packages onnx and onnxruntime, which
-        the extra `[all]` installs. The model takes any batch size, and its other axes are those of
-        the example. Its input is named "data", or "data0", "data1" and so on if there are several.
+        The model has opset 13. This needs the packages onnx and onnxruntime, which the extra
+        `[all]` installs. The model takes any batch size, and its other axes are those of the
+        example, unless `dynamic_axes` frees them. Its input is named "data", or "data0", "data1"
+        and so on if there are several. A `SymbolBlock`'s inputs keep their names.
 
         Args:
             path: The file to write.
@@ -877,14 +883,18 @@ class Estimator:
                 it keeps.
             batch_axis: The axis of the input along which its samples lie. Pass 1 for time-major
                 input.
+            dynamic_axes: Further axes that may have any size, by the name of their input, such as
+                `{"data": [2, 3]}` for an image's height and width. The model is then checked at
+                another size too.
 
         Returns:
             `path`, as a string.
 
         Raises:
-            ValueError: If the exporter lacks one of the net's operators, or ONNX Runtime's outputs
-                differ from MXNet's by more than 0.1% of the largest (2% in float16). Nothing is
-                written then.
+            ValueError: If one of the net's operators has no ONNX form, if the net takes no other
+                size along a free axis, or if ONNX Runtime's outputs differ from MXNet's by more
+                than 0.1% of the largest (2% in float16). The message names the operator, and
+                nothing is written.
             ImportError: If onnx or onnxruntime is not installed.
             NotImplementedError: On an MXNet other than 1.9.
 
@@ -901,7 +911,8 @@ class Estimator:
             >>> session.run(None, {"data": nd.array([[3]]).asnumpy()})[0].tolist()
             [[3.0]]
         """
-        return export_onnx(self.val_net, os.fspath(path), example, batch_axis, self.context[0])
+        net, context = self.val_net, self.context[0]
+        return export_onnx(net, os.fspath(path), example, batch_axis, dynamic_axes, context)
 
     # Scripts and other libraries call or override the methods below, under MXNet's names.
 

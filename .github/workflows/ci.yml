@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, docs, test, compat, test-cuda, sanitize, install-check, test-horovod, test-gluoncv, matrix]
+        target: [lint, docs, test, compat, test-cuda, sanitize, install-check, test-horovod, test-gluoncv, onnx-models, matrix]
     steps:
       - uses: actions/checkout@v4
         with:

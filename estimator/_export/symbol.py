@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -10,8 +10,8 @@ from typing import Any
 
 from .._checks import warn
 from .._io import atomic, params_file
-from .._mxnet import IS_MXNET_2, Block, Context, NDArray, mx
-from .._mxnet.blocks import traced_graph
+from .._mxnet import IS_MXNET_2, Array, Block, Context, NDArray, Symbol, mx
+from .._mxnet.blocks import flatten, traced_graph
 from .._mxnet.branches import INFERENCE, branches, examine_older_graphs, for_mode, modes_followed
 from .._mxnet.parameters import is_sparse
 from .._mxnet.values import mean_value
@@ -31,8 +31,14 @@ def export(net: Block, path: str, epoch: int, example: Any, context: Context) ->
     return names
 
 
-def graph_and_weights(net: Block, example: Any, context: Context) -> tuple[Any, dict[str, Any]]:
-    """The net's symbol for inference, and its weights by name, each as its mean over devices."""
+def graph_and_weights(
+    net: Block, example: Any, context: Context
+) -> tuple[Symbol, dict[str, Array]]:
+    graph = inference_graph(net, example, context)
+    return graph, weights_of(net, graph.list_inputs())
+
+
+def inference_graph(net: Block, example: Any, context: Context) -> Symbol:
     if not (isinstance(net, mx.gluon.HybridBlock) or _sparse_weights(net)):
         raise ValueError(
             f"Only a HybridBlock has a graph to export, and the net is a {type(net).__name__}. "
@@ -45,8 +51,13 @@ def graph_and_weights(net: Block, example: Any, context: Context) -> tuple[Any, 
     if graph is None:
         with INFERENCE.entered(), modes_followed():
             graph = _traced(net, example, context)
-    used = set(graph.list_inputs())
-    return graph, {x.name: mean_value(x) for x in net.collect_params().values() if x.name in used}
+    return graph
+
+
+def weights_of(net: Block, names: Iterable[str]) -> dict[str, Array]:
+    """The net's weights that have one of these names, each as its mean over devices."""
+    wanted = set(names)
+    return {x.name: mean_value(x) for x in net.collect_params().values() if x.name in wanted}
 
 
 def input_names(count: int) -> list[str]:
@@ -60,7 +71,11 @@ def _traced(net: Block, example: Any, context: Context) -> Any:
     if example is not None:
         create = mx.np.array if mx.is_np_array() else mx.nd.array
         arrays = [x if isinstance(x, NDArray) else create(x) for x in inputs]
-        net(*(array.as_in_context(context) for array in arrays))
+        outputs = net(*(array.as_in_context(context) for array in arrays))
+        # The run only settles shapes. Its failure, as of float16 on a CPU, must not strike later.
+        for output in (x for x in flatten(outputs)[0] if x is not None):
+            with suppress(mx.MXNetError):
+                output.wait_to_read()
     if any(parameter._deferred_init for parameter in net.collect_params().values()):
         raise ValueError(
             "The net has no weights yet, as it has never run. Train it, load a checkpoint, "

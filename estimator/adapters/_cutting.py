@@ -44,8 +44,6 @@ class ModuleGraph:
             return [*results.get(places[node], (places[node], output)), *(version or [0])]
 
         for node in self._described["nodes"]:
-            if node["op"] == "FullyConnected":  # MXNet's ONNX exporter has the wrong default
-                node["attrs"] = {"flatten": "True", **node["attrs"]}
             places.append(len(self._nodes))
             self._nodes.append({**node, "inputs": [moved(*each) for each in node["inputs"]]})
             if node["op"] in HEADS:

@@ -8,15 +8,8 @@ import pytest
 from mxnet import gluon
 from mxnet.gluon import nn
 
+from onnx_exports import RNG, chain, floats
 from support import build, gpus, loader, mlp
-
-RNG = np.random.RandomState(0)
-
-
-def chain(*layers):
-    net = nn.HybridSequential()
-    net.add(*layers)
-    return net
 
 
 def convolutions():
@@ -26,10 +19,6 @@ def convolutions():
 
 def recurrent(kind=gluon.rnn.LSTM, **options):
     return chain(nn.Embedding(9, 5), kind(5, layout="NTC", **options), nn.Dense(3))
-
-
-def floats(*shape):
-    return RNG.randn(*shape).astype("float32")
 
 
 WORDS = RNG.randint(9, size=(16, 7)).astype("float32")
@@ -105,12 +94,6 @@ def test_what_cannot_be_exported_is_named_and_leaves_the_old_file(function, word
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
-def test_two_recurrent_layers_of_another_width_than_their_input_are_refused(tmp_path):
-    est = build(net=chain(gluon.rnn.LSTM(5, 2, layout="NTC"), nn.Dense(3)))
-    with pytest.raises(ValueError, match="othing was written"):
-        est.export_onnx(tmp_path / "model.onnx", example=floats(2, 7, 4))
-
-
 def test_a_wrong_translation_is_refused(tmp_path, monkeypatch):
     converters = mx.onnx.mx2onnx._export_onnx.MXNetGraph.registry_[12]
     monkeypatch.setitem(converters, "tanh", converters["sigmoid"])
@@ -171,3 +154,22 @@ def test_an_example_that_the_net_cannot_run_on(example, tmp_path):
     est = build(net=nn.Dense(3, in_units=6))
     with pytest.raises(ValueError, match="cannot run on the example"):
         est.export_onnx(tmp_path / "model.onnx", example=example)
+
+
+@pytest.mark.mock
+@pytest.mark.operators
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_net_on_gpus_is_exported_with_free_axes(dtype, tmp_path):
+    net = chain(nn.Conv2D(4, 3), nn.BatchNorm(), nn.GlobalAvgPool2D(), nn.Dense(3))
+    net.cast(dtype)
+    est = build(net=net, contexts=gpus(2), settings={"multi_precision": True})
+    x = floats(8, 2, 9, 12).astype(dtype)
+    est.fit((x, x[:, 0, 0, 0] > 0), epochs=1, batch_size=4)
+    example = mx.nd.array(x[:2, :, :5, :5], mx.gpu(1), dtype)
+    path = est.export_onnx(tmp_path / "model.onnx", example=example, dynamic_axes={"data": [2, 3]})
+    est.export(tmp_path / "model", example=example)
+    saved = mx.nd.load(f"{tmp_path}/model-0000.params")  # with the mean of the devices' statistics
+    for name, parameter in net.collect_params().items():
+        parameter.set_data(saved.get(f"arg:{name}", saved.get(f"aux:{name}")))
+    expected = net(mx.nd.array(x, mx.gpu(0), dtype)).asnumpy()
+    np.testing.assert_allclose(*run(path, x), expected, atol=1e-2 if dtype == "float16" else 1e-5)

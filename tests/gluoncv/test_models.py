@@ -107,16 +107,12 @@ def test_predict_and_export_give_detections(task, has_val_processor, tmp_path):
 
 
 @pytest.mark.parametrize("task", [SSD, YOLO])
-def test_a_detector_goes_to_onnx_without_its_suppression(task, tmp_path):
+def test_a_detector_goes_to_onnx_with_its_suppression(task, tmp_path):
     made = task(cpus(1))
     est = made.estimator()
     est.fit(made.train, epochs=3)
     images = next(iter(made.val))[0].asnumpy()
-    with pytest.raises(ValueError, match="set_nms"):
-        est.export_onnx(tmp_path / "model.onnx", example=images)
-    made.net.set_nms(nms_thresh=0)
-    est.fit(made.train, epochs=1)
-    path = est.export_onnx(tmp_path / "model.onnx", example=images)
+    path = est.export_onnx(tmp_path / "model.onnx", example=images[:2])
     found = pytest.importorskip("onnxruntime").InferenceSession(path).run(None, {"data": images})
     made.net.hybridize(False)
     for one, other in zip(found, made.net(nd.array(images))):

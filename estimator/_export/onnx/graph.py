@@ -1,0 +1,156 @@
+"""The MXNet graph that is to be exported: its nodes and weights, its shapes, and its outputs."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._mxnet import Symbol, mx
+from ..._mxnet.arrays import from_numpy
+
+VARIABLE = "null"
+Arrays = Mapping[str, np.ndarray]
+Entry = tuple[int, int]  # a node's number, and the number of one of its outputs
+NodeJson = dict[str, Any]
+Shape = tuple[int, ...]
+
+_HEADS_WITH_LABELS = (
+    "SoftmaxOutput",
+    "LinearRegressionOutput",
+    "LogisticRegressionOutput",
+    "MAERegressionOutput",
+)
+
+
+class ArraySpec(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+
+
+class Graph:
+    """A symbol for inference, which reads no labels, with its weights on the host.
+
+    Attributes:
+        nodes: The nodes as MXNet's JSON has them, each after those that it reads.
+        outputs: The entries that are the net's outputs.
+        entries: The outputs of all nodes.
+        variables: The names of the inputs and weights that it reads.
+        weights: What `read_weights` gave for those names.
+    """
+
+    def __init__(self, symbol: Symbol, read_weights: Callable[[list[str]], Arrays]) -> None:
+        described = json.loads(symbol.tojson())  # without AMP's casts, as `export` writes it
+        nodes = [_without_label(node) for node in described["nodes"]]
+        self._symbol = _symbol_of(nodes, described["heads"])
+        self._internals = self._symbol.get_internals()
+        described = json.loads(self._symbol.tojson())
+        self.nodes: list[NodeJson] = described["nodes"]
+        self.outputs = entries_in(described["heads"])
+        self.entries = entries_in(json.loads(self._internals.tojson())["heads"])
+        self.variables: list[str] = self._symbol.list_inputs()
+        self.weights = read_weights(self.variables)
+
+    def output_names(self) -> list[str]:
+        """The names that MXNet's own exporter gives to the outputs."""
+        names = []
+        for name in self._symbol.list_outputs():
+            name = re.sub("_statecell_output$", "2", re.sub("_state_output$", "1", name))
+            names.append(re.sub("_output([0-9]?)$", r"\1", name))
+        return names
+
+    def specs(self, inputs: Arrays) -> dict[Entry, ArraySpec]:
+        """The shape and type of every entry. It raises `MXNetError` if the inputs do not fit."""
+        known = {
+            name: x for name, x in {**self.weights, **inputs}.items() if name in self.variables
+        }
+        shapes = self._internals.infer_shape_partial(**{k: x.shape for k, x in known.items()})[1]
+        types = self._internals.infer_type_partial(**{k: x.dtype for k, x in known.items()})[1]
+        specs = {
+            entry: ArraySpec(tuple(shape), np.dtype(dtype or np.float32))
+            for entry, shape, dtype in zip(self.entries, shapes, types)
+        }
+        self._check_reshapes(specs)
+        return specs
+
+    def _check_reshapes(self, specs: Mapping[Entry, ArraySpec]) -> None:
+        """MXNet lets a reshape change the number of values, and then writes outside the array."""
+        for number, node in enumerate(self.nodes):
+            if node["op"] == "Reshape":
+                before, after = specs[entries_in(node["inputs"])[0]].shape, specs[number, 0].shape
+                if math.prod(before) != math.prod(after):
+                    message = f"Error in operator {node['name']}: {before} cannot become {after}"
+                    raise mx.MXNetError(message)
+
+    def run(self, inputs: Arrays) -> list[np.ndarray]:
+        """MXNet's outputs on the CPU."""
+        return _run(self._symbol, {**self.weights, **inputs})
+
+    def run_in_float32(self, inputs: Arrays) -> list[np.ndarray]:
+        """As `run`, with float32 in place of float16, for which the CPU lacks many operators."""
+        nodes = [{**node, "attrs": _widened(node.get("attrs", {}))} for node in self.nodes]
+        arrays = {
+            name: array.astype(np.float32) if array.dtype == np.float16 else array
+            for name, array in {**self.weights, **inputs}.items()
+        }
+        return _run(_symbol_of(nodes, self.outputs), arrays)
+
+    def run_all(self, inputs: Arrays) -> dict[Entry, np.ndarray]:
+        """MXNet's value of every entry."""
+        return dict(zip(self.entries, _run(self._internals, {**self.weights, **inputs})))
+
+    def run_node(self, number: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """MXNet's outputs of one node, for the given values of its inputs."""
+        arrays = {f"input{index}": array for index, array in enumerate(inputs)}
+        nodes: list[NodeJson] = [{"op": VARIABLE, "name": name, "inputs": []} for name in arrays]
+        nodes.append({**self.nodes[number], "inputs": [[i, 0, 0] for i in range(len(inputs))]})
+        heads = [(len(inputs), output) for node, output in self.entries if node == number]
+        return _run(_symbol_of(nodes, heads), arrays)
+
+
+def entries_in(listed: Sequence[Sequence[int]]) -> list[Entry]:
+    return [(each[0], each[1]) for each in listed]
+
+
+def describe(node: NodeJson) -> str:
+    return f"{node['name']}, whose operator is {node['op']}"
+
+
+def _without_label(node: NodeJson) -> NodeJson:
+    """A head's output does not depend on its label, so let it read its own input instead."""
+    if node["op"] in _HEADS_WITH_LABELS:
+        return {**node, "inputs": node["inputs"][:1] * 2}
+    if node["op"] == "SVMOutput":  # it takes no label of that shape, and changes nothing
+        return {"op": "_copy", "name": node["name"], "inputs": node["inputs"][:1]}
+    return node
+
+
+def _widened(settings: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: "float32" if text == "float16" else text
+        for name, text in settings.items()
+        if name != "__dtype__"
+    }
+
+
+def _symbol_of(nodes: list[NodeJson], heads: Sequence[Sequence[int]]) -> Symbol:
+    described = {
+        "nodes": nodes,
+        "arg_nodes": [number for number, node in enumerate(nodes) if node["op"] == VARIABLE],
+        "heads": [[node, output, 0] for node, output in entries_in(heads)],
+        "attrs": {"mxnet_version": ["int", 10901]},  # or MXNet would upgrade it as a very old one
+    }
+    return mx.sym.load_json(json.dumps(described))
+
+
+def _run(symbol: Symbol, arrays: Arrays) -> list[np.ndarray]:
+    with mx.autograd.pause(), mx.cpu():
+        inputs = [
+            from_numpy(np.ascontiguousarray(arrays[x]), mx.cpu()) for x in symbol.list_inputs()
+        ]
+        outputs = mx.nd.CachedOp(symbol)(*inputs)
+        return [each.asnumpy() for each in (outputs if isinstance(outputs, list) else [outputs])]

@@ -1,0 +1,97 @@
+"""The steps of an export to ONNX: trace the net, translate its graph, check that, and write it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._io import atomic
+from ..._mxnet import Array, Block, Context, NDArray, mx
+from ..._mxnet.arrays import BFLOAT16, from_numpy
+from ..._mxnet.parameters import arrays_of
+from ..symbol import inference_graph, input_names, weights_of
+from .check import Trial, check
+from .example import Example, as_arrays
+from .free_sizes import inputs_of_another_size, shapes_of
+from .graph import Arrays, Graph
+from .translation import Translation, refuse_what_has_no_form
+
+
+def write(
+    net: Block, path: str, given: Any, batch_axis: int, dynamic_axes: Any, context: Context
+) -> None:
+    arrays = as_arrays(given, batch_axis)
+    try:
+        symbol = inference_graph(net, arrays, context)
+        graph = Graph(symbol, partial(_weights_on_host, net))
+        named = dict(zip(_input_names(net, graph, len(arrays)), arrays))
+        inputs = {name: named[name].asnumpy() for name in named if name in symbol.list_inputs()}
+        example = Example(inputs, batch_axis, dynamic_axes)
+        refuse_what_has_no_form(graph)
+        specs = graph.specs(example.inputs)
+    except (TypeError, mx.MXNetError) as error:
+        raise ValueError(
+            f"The net cannot run on the example, of shapes {[x.shape for x in arrays]}. Pass one "
+            f"batch of each of its inputs, in the type that it reads, and no labels. {error}"
+        ) from error
+
+    def trace(inputs: Arrays) -> Graph:
+        changed = {name: from_numpy(array, mx.cpu()) for name, array in inputs.items()}
+        traced = inference_graph(net, list({**named, **changed}.values()), context)
+        return Graph(traced, lambda names: {})
+
+    count = example.batch_size
+    trials = [
+        Trial(example.inputs, f"a batch of {count}"),
+        Trial(
+            example.with_another_sample(),
+            f"a batch of {count + 1}",
+            "Let no shape fix the batch's size, and let no other axis of the example equal it.",
+        ),
+    ]
+    if any(example.free_axes.values()):
+        try:
+            resized = inputs_of_another_size(graph, example, trace)
+        finally:
+            trace(inputs)  # a net that notes its input's size is left with the example's
+        trials.append(Trial(resized, f"inputs of the shapes {shapes_of(resized)}"))
+    translation = Translation(graph, example, specs)
+    check(translation, graph, trials)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with atomic.replacing(path) as staged:
+        staged.write_bytes(translation.model.SerializeToString())
+
+
+def _input_names(net: Block, graph: Graph, count: int) -> Sequence[str]:
+    """The name of the input for each array of the example."""
+    needed, names = set(graph.variables) - set(graph.weights), input_names(count)
+    if not needed <= set(names) and isinstance(net, mx.gluon.SymbolBlock):
+        names = [each.name for each in net._cached_graph[0]][:count]
+    if not needed <= set(names) or len(names) < count or not needed:
+        raise ValueError(
+            f"The net has the inputs {sorted(needed)}, but example has {count}. "
+            "Pass a list with one batch of each input."
+        )
+    return names
+
+
+def _weights_on_host(net: Block, names: list[str]) -> Arrays:
+    read = set(names)
+    if unset := [
+        x.name for x in net.collect_params().values() if x.name in read and not arrays_of(x)
+    ]:
+        raise ValueError(f"The net lacks weights, such as {unset[0]}. Load or train it first.")
+    weights = {name: _on_host(value) for name, value in weights_of(net, names).items()}
+    if any(array.dtype == BFLOAT16 for array in weights.values()):
+        raise ValueError("The net has weights in bfloat16. Cast it to float32, and export it then.")
+    return weights
+
+
+def _on_host(value: Array | np.ndarray) -> np.ndarray:
+    return (
+        value.as_nd_ndarray().tostype("default").asnumpy() if isinstance(value, NDArray) else value
+    )
