@@ -169,3 +169,17 @@ def test_equal_values_may_be_sorted_in_another_order(tmp_path):
     values = np.take_along_axis(np.floor(x), order.astype(int), axis=1)
     np.testing.assert_array_equal(values, -np.sort(-np.floor(x))[:, :150])
     assert (order != net(mx.nd.array(x)).asnumpy()).any()
+
+
+def test_close_scores_hide_no_fault_that_comes_after_them(tmp_path, monkeypatch):
+    from estimator._export.onnx.converters import CONVERTERS
+
+    monkeypatch.setitem(CONVERTERS, "square", lambda node, x: node.Abs(x))
+    with pytest.raises(ValueError, match="wrongly at .* whose operator is square"):
+        exported(chain(suppression, lambda F, x: F.square(x)), tmp_path, floats(2, 50, 99))
+
+
+def test_a_net_that_magnifies_rounding_is_not_blamed_on_a_translation(tmp_path):
+    net = chain(lambda F, x: (F.sum(F.softmax(x), axis=1) - 1) * 1e7)
+    with pytest.raises(ValueError, match="rounding has grown too large at .* is _mul_scalar"):
+        exported(net, tmp_path, floats(50, 99))

@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,7 @@ class Graph:
         self.nodes: list[NodeJson] = described["nodes"]
         self.outputs = entries_in(described["heads"])
         self.entries = entries_in(json.loads(self._internals.tojson())["heads"])
+        self._entries_by_node = {n: list(x) for n, x in groupby(self.entries, lambda x: x[0])}
         self.variables: list[str] = self._symbol.list_inputs()
         self.weights = read_weights(self.variables)
 
@@ -86,9 +88,26 @@ class Graph:
                     message = f"Error in operator {node['name']}: {before} cannot become {after}"
                     raise mx.MXNetError(message)
 
-    def run(self, inputs: Arrays) -> list[np.ndarray]:
-        """MXNet's outputs on the CPU."""
-        return _run(self._symbol, {**self.weights, **inputs})
+    def outputs_of(self, number: int) -> list[Entry]:
+        return self._entries_by_node[number]
+
+    def run(
+        self,
+        inputs: Arrays,
+        wanted: Sequence[Entry],
+        given: Mapping[Entry, np.ndarray] | None = None,
+    ) -> list[np.ndarray]:
+        """MXNet's values of the wanted entries, on the CPU. `given` stands in for other entries."""
+        arrays, nodes, moved = {**self.weights, **inputs}, list(self.nodes), {}
+        for entry, array in (given or {}).items():
+            moved[entry] = [len(nodes), 0, 0]
+            arrays[f"given#{len(nodes)}"] = array
+            nodes.append({"op": VARIABLE, "name": f"given#{len(nodes)}", "inputs": []})
+        nodes = [
+            {**node, "inputs": [moved.get((x[0], x[1]), x) for x in node["inputs"]]}
+            for node in nodes
+        ]
+        return _run(_symbol_of(nodes, wanted), arrays)
 
     def run_in_float32(self, inputs: Arrays) -> list[np.ndarray]:
         """As `run`, with float32 in place of float16, for which the CPU lacks many operators."""
@@ -98,18 +117,6 @@ class Graph:
             for name, array in {**self.weights, **inputs}.items()
         }
         return _run(_symbol_of(nodes, self.outputs), arrays)
-
-    def run_all(self, inputs: Arrays) -> dict[Entry, np.ndarray]:
-        """MXNet's value of every entry."""
-        return dict(zip(self.entries, _run(self._internals, {**self.weights, **inputs})))
-
-    def run_node(self, number: int, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """MXNet's outputs of one node, for the given values of its inputs."""
-        arrays = {f"input{index}": array for index, array in enumerate(inputs)}
-        nodes: list[NodeJson] = [{"op": VARIABLE, "name": name, "inputs": []} for name in arrays]
-        nodes.append({**self.nodes[number], "inputs": [[i, 0, 0] for i in range(len(inputs))]})
-        heads = [(len(inputs), output) for node, output in self.entries if node == number]
-        return _run(_symbol_of(nodes, heads), arrays)
 
 
 def entries_in(listed: Sequence[Sequence[int]]) -> list[Entry]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -59,26 +58,27 @@ class Translation:
             producer_name="estimator",
         )
         self._add_variables()
-        entries = defaultdict(list)
-        for entry in graph.entries:
-            entries[entry[0]].append(entry)
         with self._registry.ready(graph, self._tensors):
             for number, node in enumerate(graph.nodes):
-                outputs = [specs[entry] for entry in entries[number]]
+                outputs = [specs[entry] for entry in graph.outputs_of(number)]
                 names = self._converted(number, node, outputs)
-                self._tensors.update(zip(entries[number], map(Tensor, names, outputs)))
+                self._tensors.update(zip(graph.outputs_of(number), map(Tensor, names, outputs)))
         self._add_outputs()
         self._drop_unread_constants()
 
-    def with_every_entry(self) -> tuple[onnx.ModelProto, list[Entry]]:
-        """A model that puts out the values of all nodes but the variables, and their entries."""
-        entries = [x for x in self._tensors if self._source.nodes[x[0]]["op"] != VARIABLE]
+    @property
+    def entries(self) -> list[Entry]:
+        """Those of MXNet's graph that have a value in the model."""
+        return list(self._tensors)
+
+    def putting_out(self, entries: Sequence[Entry]) -> onnx.ModelProto:
+        """The model with these entries for its outputs."""
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         del model.graph.output[:]
         for number, entry in enumerate(entries):
             _add_output(model.graph, self._tensors[entry], f"entry#{number}")
-        return model, entries
+        return model
 
     def node_named_in(self, message: str) -> NodeJson | None:
         """The node of MXNet's of which a message of ONNX Runtime's speaks, if any."""
