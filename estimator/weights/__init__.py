@@ -119,14 +119,15 @@ def load(
     Args:
         net: The block whose parameters to set.
         path: The file to read. Its suffix picks the format: `.params`, `.npz`, `.h5` (or
-            `.hdf5`) or `.safetensors`.
+            `.hdf5`), `.keras` or `.safetensors`.
         match: How to pair the file's arrays with the parameters: by "name", or by their "order".
             The default is by name, unless the arrays are unnamed or called `arr_0`, `arr_1` and
-            so on.
+            so on. A Keras file's layers go by name where the net has their names, or else by order.
         skip: Whether to load what fits and only report the rest. Otherwise the file must fit the
             net in full.
         layout: "mxnet"; "torch", for a PyTorch `state_dict`, which the default also recognises by
-            its names; or "tensorflow", to convert the kernels and names of TensorFlow and Keras.
+            its names; or "tensorflow", to convert the layers of TensorFlow and Keras. That warns
+            of any layer whose place or whose order of features is in doubt.
 
     Returns:
         A `Report` of what was loaded and what was not.
@@ -155,7 +156,10 @@ def load(
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path} to load weights from.")
     with _reading(path), open_listing(path) as listing:
-        report, values = _match_and_read(net, listing, match, skip, layout)
+        if layout == "tensorflow":
+            report, values = _convert_and_read(net, path, listing, match, skip)
+        else:
+            report, values = _match_and_read(net, listing, match, skip, layout)
     return _apply(report, values, skip, str(path))
 
 
@@ -198,12 +202,10 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _paired(net: Block, listing: Listing, match: str | None, tensorflow: bool) -> dict[str, str]:
+def _paired(net: Block, listing: Listing, match: str | None) -> dict[str, str]:
     """Map the net's structural names to the file's names."""
-    if tensorflow and (pairs := _matching.from_keras_3(net, list(listing))):
-        return pairs
     if not (match == "order" or (match is None and _matching.is_positional(listing))):
-        return _matching.by_name(net, list(listing), tensorflow)
+        return _matching.by_name(net, list(listing), tensorflow=False)
     pairs = _matching.by_order(list(distinct_parameters(net)), list(listing))
     shapes = {key: stored.shape for key, stored in listing.items()}
     is_sorted = any(stored.is_sorted for stored in listing.values())
@@ -219,23 +221,35 @@ def _paired(net: Block, listing: Listing, match: str | None, tensorflow: bool) -
 def _match_and_read(
     net: Block, listing: Listing, match: str | None, skip: bool, layout: str
 ) -> tuple[Report, dict[Parameter, np.ndarray]]:
-    """Work out what fits from the headers, and read the arrays only if they will be loaded."""
-    parameters = distinct_parameters(net)
-    tensorflow = layout == "tensorflow"
     if from_torch := _torch.paired(net, listing, match, layout):
-        listing, pairs, spare = from_torch
-    else:
-        listing = _matching.weights_among(listing, net)
-        pairs, spare = _paired(net, listing, match, tensorflow), set()
-    conversions = _matching.from_tensorflow(net) if tensorflow else {}
+        return _read(net, *from_torch, skip)
+    listing = _matching.weights_among(listing, net)
+    return _read(net, listing, _paired(net, listing, match), set(), skip)
+
+
+def _convert_and_read(
+    net: Block, path: Path, listing: Listing, match: str | None, skip: bool
+) -> tuple[Report, dict[Parameter, np.ndarray]]:
+    from ._keras import Conversion
+
+    conversion = Conversion(net, path, _matching.weights_among(listing, net), match, skip)
+    report, values = _read(net, *conversion.result(), skip)
+    if skip or not _has_faults(report):
+        conversion.tell()
+    return report, values
+
+
+def _read(
+    net: Block, listing: Listing, pairs: dict[str, str], spare: set[str], skip: bool
+) -> tuple[Report, dict[Parameter, np.ndarray]]:
+    """Work out what fits from the headers, and read the arrays only if they will be loaded.
+
+    The `spare` parameters need no array.
+    """
+    parameters = distinct_parameters(net)
     mismatched = {}
     for name, key in pairs.items():
-        stored, convert = listing[key], conversions.get(parameters[name], np.asarray)
-        # A view of one zero has the shape that the header claims, and takes no memory.
-        fault = stored.fault or params_file.misfit(
-            parameters[name], convert(np.broadcast_to(np.int8(0), stored.shape)).shape
-        )
-        if fault:
+        if fault := listing[key].fault or params_file.misfit(parameters[name], listing[key].shape):
             mismatched[name] = fault
     # A shared parameter has several names, and the file may hold it under each.
     used = {*pairs.values(), *(alias for alias in structural_names(net) if alias not in parameters)}
@@ -254,7 +268,7 @@ def _match_and_read(
     values = {}
     for name in report.loaded:
         parameter = parameters[name]
-        array = conversions.get(parameter, np.asarray)(listing[pairs[name]].read())
+        array = np.asarray(listing[pairs[name]].read())
         values[parameter] = np.ascontiguousarray(as_type(array, parameter.dtype))
     return report, values
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import re
 import zipfile
@@ -48,7 +49,7 @@ def _stored(path: Path, shape: Any, dtype: np.dtype, read: Callable[[], np.ndarr
     return Stored(tuple(shape), read, fault)
 
 
-def _naturally(name: str) -> list[int | str]:
+def naturally(name: str) -> list[int | str]:
     """A key that sorts "layer2" before "layer10"."""
     return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"([0-9]+)", name))]
 
@@ -84,19 +85,25 @@ def _write_npz(path: Path, arrays: Arrays) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
+def recorded_names(group: Any) -> list[str] | None:
+    """The layers or arrays that Keras has listed in an HDF5 group. It cuts a long list in parts."""
+    parts = [key for key in group.attrs if re.fullmatch("(layer|weight)_names[0-9]*", key)]
+    names = (name for key in sorted(parts, key=naturally) for name in group.attrs[key])
+    return [x.decode() if isinstance(x, bytes) else str(x) for x in names] if parts else None
+
+
 def _members(group: Any, h5py: Any, seen: set[Any]) -> Iterator[tuple[str, Any]]:
     """Each dataset under an HDF5 group, with its path.
 
     They come in the order that Keras or TensorLayerX recorded; failing that, in the order of their
     creation; and failing that, sorted by name.
     """
-    recorded = group.attrs.get("layer_names", group.attrs.get("weight_names"))
-    if recorded is not None:
-        names = [name.decode() if isinstance(name, bytes) else str(name) for name in recorded]
+    if (recorded := recorded_names(group)) is not None:
+        names = recorded
     elif group.id.get_create_plist().get_link_creation_order():
         names = list(group)
     else:
-        names = sorted(group, key=_naturally)
+        names = sorted(group, key=naturally)
     for name in names:
         if not isinstance(group.get(name, getlink=True), h5py.HardLink):
             continue  # any other link may lead out of the file
@@ -114,14 +121,25 @@ def _read_h5(dataset: Any, dtype: np.dtype) -> np.ndarray:
 
 
 @contextmanager
+def opened_h5(path: Path) -> Iterator[Any]:
+    """An HDF5 file, or the one in a `.keras` archive."""
+    h5py = require("h5py", "An .h5 file")
+    source: Path | io.BytesIO = path
+    if path.suffix.lower() == ".keras":
+        with zipfile.ZipFile(path) as archive:
+            source = io.BytesIO(archive.read("model.weights.h5"))
+    with h5py.File(source, "r") as file:
+        yield file
+
+
+@contextmanager
 def _list_h5(path: Path) -> Iterator[Listing]:
     h5py, listing = require("h5py", "An .h5 file"), {}
-    with h5py.File(path, "r") as file:
+    with opened_h5(path) as file:
         root = file["model_weights" if "model_weights" in file else "/"]
         is_keras_3 = isinstance(root.get("vars"), h5py.Group) or "optimizer/vars" in root
         is_sorted = not (
-            {"layer_names", "weight_names"} & set(root.attrs)
-            or root.id.get_create_plist().get_link_creation_order()
+            recorded_names(root) or root.id.get_create_plist().get_link_creation_order()
         )
         for name, dataset in _members(root, h5py, {root.id}):
             if is_keras_3 and name.startswith(("optimizer/", "metrics/", "compile_metrics/")):
@@ -153,9 +171,9 @@ def _list_safetensors(path: Path) -> Iterator[Listing]:
 
     with library.safe_open(str(path), "numpy") as file:
         recorded = (file.metadata() or {}).get("order", "").split("\n")
-        names = sorted(file.keys(), key=_naturally)
+        names = sorted(file.keys(), key=naturally)
         listing = {}
-        is_sorted = sorted(recorded, key=_naturally) != names
+        is_sorted = sorted(recorded, key=naturally) != names
         for name in names if is_sorted else recorded:
             header = file.get_slice(name)
             kind = header.get_dtype()
@@ -172,6 +190,10 @@ def _write_safetensors(path: Path, arrays: Arrays) -> None:
     path.write_bytes(library.save(arrays, {"order": "\n".join(arrays)}))
 
 
+def _refuse_keras(path: Path, arrays: Arrays) -> None:
+    raise ValueError("A .keras file holds a Keras model, so it can only be read. Save as .h5.")
+
+
 class Format(NamedTuple):
     open_listing: Callable[[Path], AbstractContextManager[Listing]]
     write: Callable[[Path, Arrays], None]
@@ -182,6 +204,7 @@ _FORMATS = {
     ".npz": Format(_list_npz, _write_npz),
     ".h5": Format(_list_h5, _write_h5),
     ".hdf5": Format(_list_h5, _write_h5),
+    ".keras": Format(_list_h5, _refuse_keras),
     ".safetensors": Format(_list_safetensors, _write_safetensors),
 }
 
@@ -196,5 +219,7 @@ def format_of(path: Path) -> Format:
                 " PyTorch's own files are pickles, which are never read or written. In PyTorch, "
                 "use safetensors.torch.save_model(model, 'model.safetensors') and load_model."
             )
+        elif path.name.lower().endswith(".weights.json"):
+            message += " For Keras's shards, call save_weights again without max_shard_size."
         raise ValueError(message)
     return _FORMATS[path.suffix.lower()]

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable
 from itertools import groupby
 
-import numpy as np
-
-from .._mxnet import Block, Parameter, mx
-from .._mxnet.blocks import convolution_settings
+from .._mxnet import Block
 from .._mxnet.parameters import distinct_parameters, structural_names
 from ._formats import Listing
-
-Conversions = dict[Parameter, Callable[[np.ndarray], np.ndarray]]
 
 _TENSORFLOW_NAMES = {
     "kernel": "weight",
@@ -23,13 +18,6 @@ _TENSORFLOW_NAMES = {
     "moving_mean": "running_mean",
     "moving_variance": "running_var",
 }
-_KERAS_KINDS = {
-    "Dense": "dense",
-    "Embedding": "embedding",
-    "BatchNorm": "batch_normalization",
-    "LayerNorm": "layer_normalization",
-    **{f"Conv{rank}D": f"conv{rank}d" for rank in (1, 2, 3)},
-}
 # Other libraries call a normalisation layer's scale and shift as they do a dense layer's arrays.
 _NORMALISING = {"weight": "gamma", "scale": "gamma", "bias": "beta"}
 
@@ -37,18 +25,20 @@ _NORMALISING = {"weight": "gamma", "scale": "gamma", "bias": "beta"}
 def weights_among(stored: Listing, net: Block) -> Listing:
     """The arrays, without the count of batches that PyTorch keeps in each BatchNorm."""
     own = structural_names(net)
-    return {k: x for k, x in stored.items() if k in own or _split(k)[1] != "num_batches_tracked"}
+    return {
+        k: x for k, x in stored.items() if k in own or split_name(k)[1] != "num_batches_tracked"
+    }
 
 
-def _split(name: str) -> tuple[str, str]:
+def split_name(name: str) -> tuple[str, str]:
     """Split "body.0.weight" into "body.0." and "weight". TensorFlow's names are split alike."""
     layer, dot, last = name.removesuffix(":0").replace("/", ".").rpartition(".")
     return layer + dot, last
 
 
-def _role(name: str) -> str:
+def role_of(name: str) -> str:
     """One word for what an array does in its layer, whichever library named it."""
-    last = _TENSORFLOW_NAMES.get(_split(name)[1], _split(name)[1])
+    last = _TENSORFLOW_NAMES.get(split_name(name)[1], split_name(name)[1])
     return _NORMALISING.get(last, last)
 
 
@@ -58,12 +48,12 @@ def by_order(own: list[str], stored: list[str]) -> dict[str, str]:
     A file that is sorted by name has a layer's "bias" before its "weight".
     """
     pairs = dict(zip(own, stored))
-    for _, group in groupby(list(pairs), lambda name: _split(name)[0]):
+    for _, group in groupby(list(pairs), lambda name: split_name(name)[0]):
         names = list(group)
-        by_role = {_role(pairs[name]): pairs[name] for name in names}
-        is_one_layer = len({_split(key)[0] for key in by_role.values()}) == 1
-        if is_one_layer and sorted(by_role) == sorted(map(_role, names)):
-            pairs.update({name: by_role[_role(name)] for name in names})
+        by_role = {role_of(pairs[name]): pairs[name] for name in names}
+        is_one_layer = len({split_name(key)[0] for key in by_role.values()}) == 1
+        if is_one_layer and sorted(by_role) == sorted(map(role_of, names)):
+            pairs.update({name: by_role[role_of(name)] for name in names})
     return pairs
 
 
@@ -71,35 +61,10 @@ def order_is_a_guess(pairs: dict[str, str], shapes: dict[str, tuple[int, ...]]) 
     """Two arrays that sorting by name may have swapped unnoticed, or an empty list."""
     kinds: dict[tuple[tuple[int, ...], str], str] = {}
     for name, key in pairs.items():
-        other = kinds.setdefault((shapes[key], _role(key)), key)
+        other = kinds.setdefault((shapes[key], role_of(key)), key)
         if name != key and re.sub("[0-9]+", "", other) != re.sub("[0-9]+", "", key):
             return [other, key]
     return []
-
-
-def from_keras_3(net: Block, stored: list[str]) -> dict[str, str] | None:
-    """Pair the arrays of a Keras 3 file, or return None if it is not one that fits the net.
-
-    Keras 3 numbers the layers of each kind and each layer's arrays, as in "layers.dense_1.vars.0".
-    """
-    if not (stored and all(re.fullmatch(r"layers\.\w+\.vars\.[0-9]+", name) for name in stored)):
-        return None
-    own = {parameter: name for name, parameter in distinct_parameters(net).items()}
-    layers: list[Block] = []
-    net.apply(layers.append)
-    pairs, counts = {}, Counter[str]()
-    for layer in dict.fromkeys(layers):
-        kinds = (_KERAS_KINDS.get(base.__name__) for base in type(layer).__mro__)
-        if kind := next(filter(None, kinds), None):
-            prefix = f"layers.{kind}{f'_{counts[kind]}' if counts[kind] else ''}.vars."
-            counts[kind] += 1
-            keys = [
-                f"{prefix}{index}" for index in range(sum(x.startswith(prefix) for x in stored))
-            ]
-            parameters = list(structural_names(layer).values())
-            if len(keys) == len(parameters):
-                pairs.update({own[parameter]: key for parameter, key in zip(parameters, keys)})
-    return pairs if len(pairs) == len(stored) or len(pairs) == len(own) else None
 
 
 def is_positional(names: Iterable[str]) -> bool:
@@ -134,7 +99,7 @@ def by_name(net: Block, stored: list[str], tensorflow: bool) -> dict[str, str]:
     aliases.update(structural_names(net))
     pairs: dict[str, str] = {}
     for name in stored:
-        layer, last = _split(name)
+        layer, last = split_name(name)
         candidates = [name]
         if tensorflow and last:
             candidates.append(layer + _TENSORFLOW_NAMES.get(last, last))
@@ -143,26 +108,3 @@ def by_name(net: Block, stored: list[str], tensorflow: bool) -> dict[str, str]:
         if key := next((each for each in candidates if each in aliases), None):
             pairs.setdefault(own[aliases[key]], name)
     return pairs
-
-
-def from_tensorflow(net: Block) -> Conversions:
-    """For each kernel, what turns TensorFlow's (..., in, out) into MXNet's (out, in, ...)."""
-    conversions: Conversions = {}
-
-    def visit(block: Block) -> None:
-        if isinstance(block, mx.gluon.nn.Dense):
-            conversions[block.weight] = np.transpose
-        elif settings := convolution_settings(block):
-            channels, groups, last = *settings[:2], settings[2].endswith("C")
-
-            def convert(kernel: np.ndarray) -> np.ndarray:
-                if kernel.ndim < 3:
-                    return kernel
-                if 1 < groups == kernel.shape[-2] and kernel.shape[-1] != channels:
-                    kernel = kernel.reshape(*kernel.shape[:-2], 1, -1)  # depthwise
-                return np.moveaxis(kernel, -1, 0) if last else np.moveaxis(kernel, (-1, -2), (0, 1))
-
-            conversions[block.weight] = convert
-
-    net.apply(visit)
-    return conversions
