@@ -77,6 +77,7 @@ nav:
           - Save and load weights: how-to/load-weights.md
           - Move weights to and from PyTorch: how-to/pytorch-weights.md
           - Export a model: how-to/export.md
+          - Leave MXNet: how-to/leave-mxnet.md
           - Save a run's configuration: how-to/describe-a-run.md
       - Go faster:
           - Train on GPUs: how-to/gpus.md
@@ -104,6 +105,7 @@ nav:
       - History: reference/history.md
       - Checkpoints: reference/checkpoints.md
       - Weight files: reference/weights.md
+      - ONNX: reference/onnx.md
       - Descriptions: reference/description.md
       - Constraints: reference/constraints.md
       - Adapters: reference/adapters.md

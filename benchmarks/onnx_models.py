@@ -5,7 +5,6 @@ The target is that every model exports and agrees. `make onnx-models` runs it, w
 
 import argparse
 import tempfile
-import time
 import warnings
 from functools import partial
 from typing import Callable, NamedTuple
@@ -172,16 +171,14 @@ def measure(name, model, path):
     net, example = randomized(model)
     trainer = gluon.Trainer(net.collect_params(), "sgd")
     est = estimator.Estimator(net, gluon.loss.L2Loss(), trainer=trainer, context=mx.cpu())
-    start = time.perf_counter()
     est.export_onnx(path, example=example, dynamic_axes=model.dynamic_axes)
-    seconds = time.perf_counter() - start
     session, fresh = onnxruntime.InferenceSession(path), model.inputs(3, model.fresh_size)
     actual = session.run(None, {x.name: array for x, array in zip(session.get_inputs(), fresh)})
     outputs = net(*map(mx.nd.array, fresh))
     expected = [x.asnumpy() for x in (outputs if isinstance(outputs, tuple) else [outputs])]
     if "NMS" in name:
         actual, expected = matched_boxes(actual, expected)
-    return difference(actual, expected), seconds
+    return difference(actual, expected)
 
 
 def main():
@@ -190,18 +187,18 @@ def main():
     names, targets = parser.parse_args().names or [""], common.Targets()
     mx.random.seed(0)
     common.describe_machine(mx.cpu())
-    common.header("Model", "Example", "Fresh input", "Difference", "Export, s")
+    common.header("Model", "Example", "Fresh input", "Difference")
     for name, model in MODELS.items():
         if not any(part in name for part in names):
             continue
         sizes = (" x ".join(map(str, size)) for size in (model.example_size, model.fresh_size))
         try:
             with tempfile.TemporaryDirectory() as folder:
-                apart, seconds = measure(name, model, f"{folder}/model.onnx")
+                apart = measure(name, model, f"{folder}/model.onnx")
         except ValueError as error:
             targets.check(False, f"{name} was refused. {error}")
             continue
-        common.row(name, *sizes, f"{apart:.0e}", f"{seconds:.1f}")
+        common.row(name, *sizes, f"{apart:.0e}")
         targets.check(apart <= TOLERANCE, f"{name} differs by {apart:.0e} of its largest output")
     targets.finish()
 

@@ -103,6 +103,25 @@ def test_gluons_other_layers(make, shape, hybrid, tmp_path):
     assert_serves_the_net(exported(net, tmp_path, floats(2, *shape)), net, floats(5, *shape))
 
 
+def test_lengths_that_only_a_gpu_follows_are_refused(tmp_path):
+    layer = rnn.LSTM(3, layout="NTC", input_size=4, use_sequence_length=True)
+    net = Using(layer, lambda F, layer, x, lengths: layer(x, sequence_length=lengths))
+    with pytest.raises(ValueError, match="whose operator is RNN.*use_sequence_length"):
+        exported(net, tmp_path, floats(2, 5, 4), np.int32([5, 5]))
+
+
+def test_a_channels_last_convolution_gives_the_outputs_of_its_channels_first_twin(tmp_path):
+    net, x = nn.Conv2D(4, (2, 3), (2, 1), layout="NHWC", in_channels=3), floats(5, 7, 6, 3)
+    with pytest.warns(UserWarning, match="not compared"):
+        path = build(net=net).export_onnx(tmp_path / "model.onnx", example=x[:2])
+    twin = nn.Conv2D(4, (2, 3), (2, 1), in_channels=3)
+    twin.initialize()
+    twin.weight.set_data(net.weight.data().transpose((0, 3, 1, 2)))
+    expected = twin(mx.nd.array(x.transpose(0, 3, 1, 2))).transpose((0, 2, 3, 1)).asnumpy()
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    np.testing.assert_allclose(*served(session, x), expected, atol=1e-5)
+
+
 def test_nodes_with_the_same_name_or_one_that_looks_like_anothers_output(tmp_path):
     def function(F, layer, x):
         first, second = F.split(layer(layer(x)), 2, name="part")

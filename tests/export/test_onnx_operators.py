@@ -8,6 +8,7 @@ out of range except in the example, and n has a length for each signal.
 import itertools
 import json
 import re
+from pathlib import Path
 
 import mxnet as mx
 import numpy as np
@@ -288,12 +289,30 @@ def test_an_operator_gives_mxnets_outputs(case, tmp_path):
             np.testing.assert_allclose(one, other, rtol=1e-4, atol=1e-5)
 
 
-def test_the_cases_cover_every_converter():
+def converted_operators():
     from estimator._export.onnx.converters import CONVERTERS
     from estimator._export.onnx.registry import Registry
 
-    covered = {node["op"] for x in CASES for node in json.loads(symbol_of(x).tojson())["nodes"]}
-    left = {*CONVERTERS, *Registry().converters} - covered
+    registry = Registry()
+    known = {*CONVERTERS, *registry.converters} - set(registry.users)
     aliases = {"identity", "sum_axis"}  # no graph has these names
-    in_gluons_layers = {"_rnn_param_concat"}  # test_onnx_layers.py
-    assert {x for x in left if not re.search("random|sample", x)} == aliases | in_gluons_layers
+    return {name for name in known - aliases if not re.search("random|sample", name)}
+
+
+def test_the_cases_cover_every_converter():
+    covered = {node["op"] for x in CASES for node in json.loads(symbol_of(x).tojson())["nodes"]}
+    assert converted_operators() - covered == {"_rnn_param_concat"}  # see test_onnx_layers.py
+
+
+def test_the_reference_lists_the_operators_that_export():
+    page = (Path(__file__).parents[2] / "docs/reference/onnx.md").read_text()
+    table = page[page.index("| Family") : page.index("An index out of range")]
+    spellings = {"plus": "add", "minus": "sub", "copy": "identity", "rnn_param_concat": "RNN"}
+
+    def listed_as(operator):
+        name = re.sub("^_(contrib_|r(?=.*scalar))?|^elemwise_|_scalar$", "", operator)
+        name = re.sub("^broadcast_(?!to|axis|like)", "", name)
+        return spellings.get(name, name)
+
+    operators = converted_operators() - {"null"} | {"SVMOutput"}
+    assert set(re.findall("`(.*?)`", table)) == set(map(listed_as, operators))

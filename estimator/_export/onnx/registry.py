@@ -24,26 +24,16 @@ class Registry:
     """The registry as it stands. It is not changed, so `mx.onnx.export_model` works as before.
 
     Attributes:
-        converters: The converter for the newest opset, by the name of its operator.
+        converters: The converter to use, by the name of its operator.
+        users: Those that are not MXNet's own.
     """
 
     def __init__(self) -> None:
         by_opset = importlib.import_module("mxnet.onnx.mx2onnx._export_onnx").MXNetGraph.registry_
-        self.converters = {
-            operator: converter
-            for opset in sorted(each for each in by_opset if each <= OPSET)
-            for operator, converter in by_opset[opset].items()
-        }
-        self._users = {
-            operator: converter
-            for opset in sorted(each for each in by_opset if each <= OPSET)
-            for operator, converter in by_opset[opset].items()
-            if not getattr(converter, "__module__", "").startswith("mxnet.")
-        }
-        self.converters.update(self._users)
-
-    def is_the_users(self, operator: str) -> bool:
-        return operator in self._users
+        opsets = sorted(each for each in by_opset if each <= OPSET)
+        listed = [pair for opset in opsets for pair in by_opset[opset].items()]
+        self.users = {name: x for name, x in listed if not x.__module__.startswith("mxnet.")}
+        self.converters = {**dict(listed), **self.users}
 
     @contextmanager
     def ready(self, source: Graph, tensors: Mapping[Entry, Tensor]) -> Iterator[None]:

@@ -112,7 +112,7 @@ class Translation:
         graph, stem = self.model.graph, _stem(number, described)
         try:
             node = Node(described, stem, outputs, graph, partial(self._output_size, number))
-            if node.operator in CONVERTERS and not self._registry.is_the_users(node.operator):
+            if node.operator in CONVERTERS and node.operator not in self._registry.users:
                 inputs = [self._tensors[entry] for entry in entries_in(described["inputs"])]
                 made = CONVERTERS[node.operator](node, *inputs)
                 names = [made] if isinstance(made, str) else list(made)

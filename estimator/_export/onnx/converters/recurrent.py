@@ -37,9 +37,8 @@ def concatenated_weights(node: Node, *parts: Tensor) -> str:
 def recurrent(node: Node, data: Tensor, flat: Tensor, *states: Tensor) -> list[str]:
     if node["lstm_state_clip_min"] is not None or node["lstm_state_clip_max"] is not None:
         raise NotImplementedError("ONNX cannot clip an LSTM's state")
-    lengths = ""
     if node["use_sequence_length"]:
-        states, lengths = states[:-1], node.cast(states[-1], np.int32)
+        raise NotImplementedError("use_sequence_length=True, which MXNet follows only on a GPU")
     directions = ["forward", "reverse"] if node["bidirectional"] else ["forward"]
     all_weights = enumerate(_weights(node, flat, data.shape[2], len(directions)))
     x: str = data
@@ -49,7 +48,7 @@ def recurrent(node: Node, data: Tensor, flat: Tensor, *states: Tensor) -> list[s
         for direction, (number, weights) in zip(directions, all_weights):
             first = [node.Slice(state, [number], [number + 1]) for state in states]
             run = _one_direction if weights.projection is None else _with_projection
-            output, *last = run(node, x, weights, direction, lengths, first)
+            output, *last = run(node, x, weights, direction, first)
             outputs.append(output)
             last_states.append(last)
         x = node.Concat(*outputs, axis=2)
@@ -81,14 +80,14 @@ def _weights(node: Node, flat: Tensor, width: int, directions: int) -> Iterator[
 
 
 def _one_direction(
-    node: Node, x: str, weights: _Weights, direction: str, lengths: str, states: list[str]
+    node: Node, x: str, weights: _Weights, direction: str, states: list[str]
 ) -> list[str]:
     """The output at every step, and then the last states."""
     operator, _, options = _KINDS[node["mode"]]
     output, *last = node.several(
         1 + len(states),
         operator,
-        *(x, weights.input, weights.recurrent, weights.bias, lengths, *states),
+        *(x, weights.input, weights.recurrent, weights.bias, "", *states),
         direction=direction,
         hidden_size=node["state_size"],
         **options,
@@ -97,14 +96,12 @@ def _one_direction(
 
 
 def _with_projection(
-    node: Node, x: str, weights: _Weights, direction: str, lengths: str, states: list[str]
+    node: Node, x: str, weights: _Weights, direction: str, states: list[str]
 ) -> list[str]:
     """ONNX's LSTM has no projection, so fold it into the recurrent weights, and apply it after.
 
     The first state is projected already. It enters as further features of the first step's input.
     """
-    if lengths:
-        raise NotImplementedError("it has both a projection and sequence lengths")
     later_steps = node.Sub(node.size(x, 0), 1)
     before, after = (0, later_steps) if direction == "forward" else (later_steps, 0)
     x = node.Concat(x, node.Pad(states[0], node.join(before, 0, 0, after, 0, 0)), axis=2)
@@ -112,6 +109,6 @@ def _with_projection(
         input=node.Concat(weights.input, weights.recurrent, axis=2),
         recurrent=node.MatMul(weights.recurrent, weights.projection),
     )
-    output, hidden, cell = _one_direction(node, x, folded, direction, "", ["", states[1]])
+    output, hidden, cell = _one_direction(node, x, folded, direction, ["", states[1]])
     projection = node.Transpose(node.Squeeze(weights.projection, [0]))
     return [node.MatMul(output, projection), node.MatMul(hidden, projection), cell]
