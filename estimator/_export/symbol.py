@@ -69,8 +69,9 @@ def _traced(net: Block, example: Any, context: Context) -> Any:
     """Get the graph by calling the net on symbols, which leaves the net unhybridized."""
     inputs = example if isinstance(example, (list, tuple)) else [example]
     if example is not None:
-        create = mx.np.array if mx.is_np_array() else mx.nd.array
-        arrays = [x if isinstance(x, NDArray) else create(x) for x in inputs]
+        arrays = [x if isinstance(x, NDArray) else mx.nd.array(x) for x in inputs]
+        if mx.is_np_array():
+            arrays = [array.as_np_ndarray() for array in arrays]
         outputs = net(*(array.as_in_context(context) for array in arrays))
         # The run only settles shapes. Its failure, as of float16 on a CPU, must not strike later.
         for output in (x for x in flatten(outputs)[0] if x is not None):

@@ -122,6 +122,15 @@ def test_a_channels_last_convolution_gives_the_outputs_of_its_channels_first_twi
     np.testing.assert_allclose(*served(session, x), expected, atol=1e-5)
 
 
+@mx.util.use_np
+def test_gluons_layers_in_numpy_mode(tmp_path):
+    net, x = chain(nn.Conv2D(2, 3), nn.GlobalAvgPool2D(), nn.Dense(2)), floats(5, 3, 9, 7)
+    options = {"example": floats(2, 3, 4, 4), "dynamic_axes": {"data": [2, 3]}}
+    path = build(net=net).export_onnx(tmp_path / "model.onnx", **options)
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    np.testing.assert_allclose(*served(session, x), net(mx.np.array(x)).asnumpy(), atol=1e-5)
+
+
 def test_nodes_with_the_same_name_or_one_that_looks_like_anothers_output(tmp_path):
     def function(F, layer, x):
         first, second = F.split(layer(layer(x)), 2, name="part")

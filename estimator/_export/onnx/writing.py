@@ -80,11 +80,9 @@ def _input_names(net: Block, graph: Graph, count: int) -> Sequence[str]:
 
 
 def _weights_on_host(net: Block, names: list[str]) -> Arrays:
-    read = set(names)
-    if unset := [
-        x.name for x in net.collect_params().values() if x.name in read and not arrays_of(x)
-    ]:
-        raise ValueError(f"The net lacks weights, such as {unset[0]}. Load or train it first.")
+    unset = {name for name, parameter in net.collect_params().items() if not arrays_of(parameter)}
+    if lacking := unset.intersection(names):
+        raise ValueError(f"The net lacks weights, such as {min(lacking)}. Load or train it first.")
     weights = {name: _on_host(value) for name, value in weights_of(net, names).items()}
     if any(array.dtype == BFLOAT16 for array in weights.values()):
         raise ValueError("The net has weights in bfloat16. Cast it to float32, and export it then.")
@@ -92,6 +90,6 @@ def _weights_on_host(net: Block, names: list[str]) -> Arrays:
 
 
 def _on_host(value: Array | np.ndarray) -> np.ndarray:
-    return (
-        value.as_nd_ndarray().tostype("default").asnumpy() if isinstance(value, NDArray) else value
-    )
+    if isinstance(value, NDArray):
+        return value.as_nd_ndarray().tostype("default").asnumpy()
+    return value
