@@ -47,11 +47,38 @@ def inference_graph(net: Block, example: Any, context: Context) -> Symbol:
     if IS_MXNET_2:
         raise NotImplementedError("export is for MXNet 1. Call the net's own export method.")
     examine_older_graphs(net)
-    graph = traced_graph(for_mode(net, INFERENCE))
-    if graph is None:
-        with INFERENCE.entered(), modes_followed():
-            graph = _traced(net, example, context)
-    return graph
+    if has_graph(net):
+        return traced_graph(for_mode(net, INFERENCE))
+    with INFERENCE.entered(), modes_followed():
+        return _traced(net, example, context)
+
+
+def has_graph(net: Block) -> bool:
+    """Whether the net runs as a graph in inference, and not by its code."""
+    return traced_graph(for_mode(net, INFERENCE)) is not None
+
+
+def outputs_of(net: Block, inputs: Iterable[Any], context: Context) -> list[Array] | None:
+    """The net's outputs in inference, or None if an operator fails, as float16 does on a CPU."""
+    arrays = [x if isinstance(x, NDArray) else mx.nd.array(x) for x in inputs]
+    if mx.is_np_array():
+        arrays = [array.as_np_ndarray() for array in arrays]
+    with INFERENCE.entered(), modes_followed():
+        outputs = _without_none(net(*(array.as_in_context(context) for array in arrays)))
+    # A failure that nothing has waited for would strike some later operator.
+    computed = [output for output in outputs if _is_computed(output)]
+    return outputs if len(computed) == len(outputs) else None
+
+
+def _is_computed(array: Array) -> bool:
+    with suppress(mx.MXNetError):
+        array.wait_to_read()
+        return True
+    return False
+
+
+def _without_none(outputs: Any) -> list[Any]:
+    return [each for each in flatten(outputs)[0] if each is not None]
 
 
 def weights_of(net: Block, names: Iterable[str]) -> dict[str, Array]:
@@ -69,14 +96,7 @@ def _traced(net: Block, example: Any, context: Context) -> Any:
     """Get the graph by calling the net on symbols, which leaves the net unhybridized."""
     inputs = example if isinstance(example, (list, tuple)) else [example]
     if example is not None:
-        arrays = [x if isinstance(x, NDArray) else mx.nd.array(x) for x in inputs]
-        if mx.is_np_array():
-            arrays = [array.as_np_ndarray() for array in arrays]
-        outputs = net(*(array.as_in_context(context) for array in arrays))
-        # The run only settles shapes. Its failure, as of float16 on a CPU, must not strike later.
-        for output in (x for x in flatten(outputs)[0] if x is not None):
-            with suppress(mx.MXNetError):
-                output.wait_to_read()
+        outputs_of(net, inputs, context)  # to settle the shapes of its weights
     if any(parameter._deferred_init for parameter in net.collect_params().values()):
         raise ValueError(
             "The net has no weights yet, as it has never run. Train it, load a checkpoint, "
@@ -96,12 +116,13 @@ def _called_on_variables(net: Block, count: int) -> Any:
     try:
         with _embeddings_traceable(net):
             outputs = net(*(x.as_np_ndarray() if mx.is_np_array() else x for x in variables))
-    except TypeError as error:
+    except (TypeError, LookupError, AttributeError, AssertionError, NotImplementedError) as error:
         raise ValueError(
-            f"The net could not be traced with {count} input(s): {error}. "
-            "Pass a list with one batch of each input as `example`."
+            f"The net could not be traced with {count} input(s): {error!r}. Pass a list with one "
+            "batch of each input as `example`. And write the net so that it could be hybridized: "
+            "with the operators of F, and with neither x.shape nor indices such as x[:, -1]."
         ) from error
-    return mx.sym.Group(mx.gluon.block._flatten(outputs, "output")[0])
+    return mx.sym.Group(_without_none(outputs))
 
 
 def _sparse_weights(net: Block) -> list[str]:

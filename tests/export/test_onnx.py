@@ -173,3 +173,13 @@ def test_a_net_on_gpus_is_exported_with_free_axes(dtype, tmp_path):
         parameter.set_data(saved.get(f"arg:{name}", saved.get(f"aux:{name}")))
     expected = net(mx.nd.array(x, mx.gpu(0), dtype)).asnumpy()
     np.testing.assert_allclose(*run(path, x), expected, atol=1e-2 if dtype == "float16" else 1e-5)
+
+
+@pytest.mark.mock
+@pytest.mark.operators
+def test_amps_rounding_is_not_taken_for_a_difference_between_a_net_and_its_graph(amp, tmp_path):
+    net = chain(nn.Dense(64, "relu"), nn.Dense(9), lambda F, x: F.softmax(x * 30))
+    x = floats(16, 32)
+    path = build(net=net, contexts=gpus(1)).export_onnx(tmp_path / "model.onnx", example=x)
+    under_amp = net(mx.nd.array(x, mx.gpu(0))).asnumpy()
+    assert 1e-3 < np.abs(run(path, x)[0] - under_amp).max() < 0.1

@@ -6,7 +6,8 @@ import pytest
 from mxnet import gluon
 from mxnet.gluon import nn
 
-from onnx_exports import Using, assert_serves_the_net, chain, exported, floats, served
+from onnx_exports import Using, as_arrays, assert_serves_the_net, chain, exported, floats, served
+from support import build
 
 pytest.importorskip("onnx")
 
@@ -114,6 +115,7 @@ def test_wrong_dynamic_axes_are_refused(given, words, tmp_path):
     ("function", "operator"),
     [
         (lambda F, x: x + F.random.uniform_like(x), "_random_uniform_like"),
+        (lambda F, x: F.broadcast_add(x, F.random.normal(shape=(1, 4))), "_random_normal"),
         (lambda F, x: F.Dropout(x, mode="always"), "Dropout"),
         (lambda F, x: F.broadcast_add(x, F.ones((2, 1))), "broadcast_add"),
         (lambda F, x: F.LayerNorm(x, F.ones(4), F.ones(4), output_mean_var=True)[1], "LayerNorm"),
@@ -183,3 +185,42 @@ def test_a_net_that_magnifies_rounding_is_not_blamed_on_a_translation(tmp_path):
     net = chain(lambda F, x: (F.sum(F.softmax(x), axis=1) - 1) * 1e7)
     with pytest.raises(ValueError, match="rounding has grown too large at .* is _mul_scalar"):
         exported(net, tmp_path, floats(50, 99))
+
+
+class NotesItsBatch(gluon.HybridBlock):
+    def hybrid_forward(self, F, x):
+        if F is mx.nd:
+            self.count = len(x)
+        return x / self.count
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: chain(lambda F, x: F.tanh(x)[0]), r"shapes \[\(2, 6\)\] in place of \[\(6,\)\]"),
+        (lambda: chain(lambda F, x: x * (2 if F is mx.nd else 3)), "graph gives other values"),
+        (NotesItsBatch, "graph gives other values"),
+        (lambda: chain(lambda F, x: x[:, -1]), "could be hybridized"),
+        (lambda: chain(lambda F, x: x[0:2]), "could be hybridized"),
+        (lambda: chain(lambda F, x: x / x.shape[1]), "could be hybridized"),
+        (lambda: chain(lambda F, x: mx.nd.relu(x)), "could be hybridized"),
+    ],
+)
+def test_code_that_treats_symbols_otherwise_than_arrays_is_refused(make, words, tmp_path):
+    with pytest.raises(ValueError, match=words):
+        exported(make(), tmp_path, floats(2, 6))
+
+
+@pytest.mark.parametrize("hiding_place", ["float16", "masked scores"])
+def test_a_wrong_translation_is_refused_in(hiding_place, tmp_path, monkeypatch):
+    from estimator._export.onnx.converters import CONVERTERS
+
+    monkeypatch.setitem(CONVERTERS, "square", lambda node, x: node.Abs(x))
+    net, x = chain(nn.Dense(6, in_units=6), lambda F, x: F.square(x)), floats(2, 6)
+    if hiding_place == "float16":
+        net.cast("float16")
+        x = x.astype("float16")
+    else:
+        net.add(nn.HybridLambda(lambda F, x: F.concat(x, x - 1e9)))
+    with pytest.raises(ValueError, match="wrongly at .* whose operator is square"):
+        build(net=net).export_onnx(tmp_path / "x.onnx", example=as_arrays([x]))

@@ -35,9 +35,9 @@ def test_a_recurrent_layer_takes_any_length(kind, depth, bidirectional, tmp_path
         assert_serves_the_net(session, net, floats(*shape))
 
 
-@pytest.mark.parametrize("layout", ["TNC", "NTC"])
+@pytest.mark.parametrize(("layout", "batch"), [("TNC", 3), ("NTC", 3), ("NTC", 4)])
 @pytest.mark.parametrize("kind", RECURRENT)
-def test_a_recurrent_layer_takes_and_gives_its_states(kind, layout, tmp_path):
+def test_a_recurrent_layer_takes_and_gives_its_states(kind, layout, batch, tmp_path):
     layer = RECURRENT[kind](5, 2, layout=layout, bidirectional=True)
     net = Using(layer, lambda F, layer, x, *states: layer(x, list(states)))
 
@@ -45,7 +45,7 @@ def test_a_recurrent_layer_takes_and_gives_its_states(kind, layout, tmp_path):
         x = floats(count, 7, 6) if layout == "NTC" else floats(7, count, 6)
         return [x, *(floats(*each["shape"]) for each in layer.state_info(count))]
 
-    session = exported(net, tmp_path, *inputs(3), batch_axis=layout.index("N"))
+    session = exported(net, tmp_path, *inputs(batch), batch_axis=layout.index("N"))
     assert_serves_the_net(session, net, *inputs(9))
 
 
@@ -129,6 +129,36 @@ def test_gluons_layers_in_numpy_mode(tmp_path):
     path = build(net=net).export_onnx(tmp_path / "model.onnx", **options)
     session = pytest.importorskip("onnxruntime").InferenceSession(path)
     np.testing.assert_allclose(*served(session, x), net(mx.np.array(x)).asnumpy(), atol=1e-5)
+
+
+def test_a_recurrent_layer_over_every_word_of_every_sentence(tmp_path):
+    net = chain(lambda F, x: x.reshape((-3, 0, 0)), rnn.LSTM(3, layout="NTC"))
+    session = exported(net, tmp_path, floats(2, 3, 5, 4), dynamic_axes={"data": [1, 2]})
+    assert_serves_the_net(session, net, floats(5, 7, 2, 4))
+
+
+def test_a_further_input_may_have_a_count_of_its_own(tmp_path):
+    def scores(F, encoder, queries, items):
+        return F.dot(F.flatten(encoder(queries)), F.flatten(encoder(items)), transpose_b=True)
+
+    net = Using(rnn.GRU(3, layout="NTC"), scores)
+    session = exported(net, tmp_path, floats(2, 6, 4), floats(5, 6, 4))
+    assert_serves_the_net(session, net, floats(3, 6, 4), floats(11, 6, 4))
+
+
+def test_empty_inputs_and_outputs_of_none_are_left_out_as_gluonts_needs(tmp_path):
+    net = Using(nn.Dense(3), lambda F, layer, x, unused: (layer(x), None))
+    session, x = exported(net, tmp_path, floats(2, 4), floats(2, 0)), floats(5, 4)
+    (actual,) = session.run(None, {"data0": x})
+    np.testing.assert_allclose(actual, net.layer(mx.nd.array(x)).asnumpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_squeeze_that_drops_the_axis_of_a_single_sample(batch, tmp_path):
+    net = chain(nn.GlobalAvgPool2D(), lambda F, x: F.max(F.softmax(F.squeeze(x)), axis=-1))
+    session = exported(net, tmp_path, floats(batch, 4, 3, 3))
+    for count in (1, 5):
+        assert_serves_the_net(session, net, floats(count, 4, 3, 3))
 
 
 def test_nodes_with_the_same_name_or_one_that_looks_like_anothers_output(tmp_path):

@@ -73,6 +73,7 @@ CASES = [
     *each("F.{}(x)", "erf softsign sinh cosh arcsinh cbrt expm1 reciprocal"),
     *each("F.{}(F.tanh(x) * 0.9)", "arcsin arccos arctanh log1p"),
     *each("F.{}(F.abs(x) + 1.1)", "log log2 log10 sqrt rsqrt arccosh"),
+    "F.tanh(F.log1p(F.exp(i * 20)))",
     *each("F.{}(x * 1e-9) * 1e9", "log1p expm1"),
     *each(f"F.{{}}({HALVES})", "round rint fix trunc sign logical_not"),
     *each("{}", ["x + 2", "x - 2", "2 - x", "x * 2", "x / 2", "2 / x", "x ** 3", "x % 0.7"]),
@@ -95,7 +96,7 @@ CASES = [
     # Arrays that are made.
     *each("F.{}_like(x) + y", "zeros ones"),
     *each("F.concat(m, F.{}((0, 2)) + F.FullyConnected(m, num_hidden=2))", "zeros ones"),
-    "F.concat(m, F.full((0, 2), 1.5), dim=1)",
+    "F.concat(F.full((0, 2), 1.5), m, dim=1)",
     "F.broadcast_add(m, F.full((1, 6), 1.5))",
     *each("F.broadcast_add(m, F.arange({}).reshape((1, 6)))", ["6", "1, 4, 0.5", "3, repeat=2"]),
     *each("F.contrib.arange_like(v, axis={}, start=2, step=0.5)", (None, 0, 2, -1)),

@@ -11,7 +11,9 @@ import onnxruntime
 Values = Sequence[np.ndarray]
 
 # How far values may differ, as a fraction of the largest, by their type.
-TOLERANCES = {"float16": 2e-2, "float32": 1e-3, "float64": 1e-6}
+_TOLERANCES = {"float16": 2e-2, "float32": 1e-3, "float64": 1e-6}
+# A masked score, such as -1e9, does not count as the largest, or any other value would pass.
+_LEAST_MASK = 1e4
 
 
 def session_of(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
@@ -21,15 +23,15 @@ def session_of(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
-def all_agree(actual: Values, expected: Values, tolerance: float | None = None) -> bool:
-    return all(_agree(one, other, tolerance) for one, other in zip(actual, expected))
+def all_agree(actual: Values, expected: Values) -> bool:
+    return all(map(_agree, actual, expected))
 
 
-def _agree(actual: np.ndarray, expected: np.ndarray, tolerance: float | None) -> bool:
-    if tolerance is None:
-        tolerance = TOLERANCES.get(expected.dtype.name, 0)
-    finite = np.abs(expected[np.isfinite(expected)].astype(np.float64))
-    margin = tolerance * finite.max(initial=1e-3)
-    return actual.shape == expected.shape and np.allclose(
-        actual, expected, rtol=0, atol=margin, equal_nan=True
-    )
+def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    sizes = np.abs(expected.astype(np.float64))
+    is_mask = (sizes >= _LEAST_MASK) & (actual == expected)
+    largest = sizes[np.isfinite(sizes) & ~is_mask].max(initial=1e-3)
+    margin = _TOLERANCES.get(expected.dtype.name, 0) * largest
+    return np.allclose(actual, expected, rtol=0, atol=margin, equal_nan=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..._checks import warn
 from ..._mxnet import mx
 from . import diagnosis
-from .agreement import TOLERANCES, Values, all_agree, session_of
+from .agreement import all_agree, session_of
 from .graph import Arrays, Graph, describe
 from .translation import Translation
 
@@ -37,8 +37,7 @@ def check(translation: Translation, graph: Graph, trials: Iterable[Trial]) -> No
         try:
             expected = graph.run(trial.inputs, graph.outputs)
         except mx.MXNetError as error:
-            if not _agrees_in_float32(actual, graph, trial):
-                obstacle = error
+            obstacle = obstacle or f"on {trial.words}, which MXNet cannot run on a CPU: {error}"
             continue
         case = translation, graph, trial.inputs
         if not (all_agree(actual, expected) or diagnosis.differs_only_by_close_calls(*case)):
@@ -47,12 +46,4 @@ def check(translation: Translation, graph: Graph, trials: Iterable[Trial]) -> No
                 f"written. {diagnosis.cause(*case)}"
             )
     if obstacle:
-        warn(f"The ONNX model was not compared with the net, which a CPU cannot run: {obstacle}")
-
-
-def _agrees_in_float32(actual: Values, graph: Graph, trial: Trial) -> bool:
-    try:
-        expected = graph.run_in_float32(trial.inputs)
-    except mx.MXNetError:
-        return False
-    return all_agree(actual, expected, TOLERANCES["float16"])
+        warn(f"The ONNX model was not compared with the net {obstacle}")

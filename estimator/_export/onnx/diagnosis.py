@@ -23,7 +23,7 @@ def differs_only_by_close_calls(translation: Translation, graph: Graph, inputs: 
     Two scores may be all but equal, as those of a detector's boxes often are, and each library may
     round them into another order.
     """
-    choosers = [number for number, node in enumerate(graph.nodes) if _chooses(node)]
+    choosers = [number for number, node in enumerate(graph.nodes) if chooses(node)]
     if not choosers:
         return False
     choices = [entry for number in choosers for entry in graph.outputs_of(number)]
@@ -44,11 +44,11 @@ def cause(translation: Translation, graph: Graph, inputs: Arrays) -> str:
     differing = [
         entry[0]
         for entry, value in expected.items()
-        if _chooses(graph.nodes[entry[0]]) or not all_agree([actual[entry]], [value])
+        if chooses(graph.nodes[entry[0]]) or not all_agree([actual[entry]], [value])
     ]
     wrong = next((number for number in differing if not _is_right(graph, number, actual)), None)
     if wrong is None:
-        first = next((x for x in differing if not _chooses(graph.nodes[x])), graph.outputs[0][0])
+        first = next((x for x in differing if not chooses(graph.nodes[x])), graph.outputs[0][0])
         return (
             f"Each operator agrees by itself, but rounding has grown too large at "
             f"{describe(graph.nodes[first])}. Pass an example like the data that it was trained on."
@@ -60,7 +60,7 @@ def cause(translation: Translation, graph: Graph, inputs: Arrays) -> str:
         )
     return (
         f"The exporter has translated the net wrongly at {describe(node)}. "
-        "Build that part of the net otherwise, or use export."
+        "If the example is valid input for it, build that part otherwise, or use export."
     )
 
 
@@ -69,7 +69,7 @@ def _values(translation: Translation, inputs: Arrays, entries: Iterable[Entry]) 
     return dict(zip(wanted, session_of(translation.putting_out(wanted)).run(None, dict(inputs))))
 
 
-def _chooses(node: NodeJson) -> bool:
+def chooses(node: NodeJson) -> bool:
     return _CHOOSING.search(node["op"]) is not None
 
 
@@ -77,9 +77,11 @@ def _is_right(graph: Graph, number: int, actual: Known) -> bool:
     """Whether MXNet gives a node's outputs too, when it has ONNX Runtime's inputs to that node."""
     node, entries = graph.nodes[number], graph.outputs_of(number)
     read = entries_in(node["inputs"])
+    if not read:  # it draws random numbers, or it would not differ
+        return False
     outputs = [actual[entry] for entry in entries]
     expected = graph.run({}, entries, {entry: actual[entry] for entry in read})
-    if not _chooses(node):
+    if not chooses(node):
         return all_agree(outputs, expected)
     if node["op"] in ("argsort", "topk"):
         outputs, expected = (_by_value(node, actual[read[0]], x) for x in (outputs, expected))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, product
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from ..._mxnet import Array, NDArray, mx
-from .graph import Arrays
+from .graph import Arrays, Graph
 
 # Each gives a free axis a new size, from its size and its place among its input's free axes.
 Resizing = Callable[[int, int], int]
@@ -22,12 +23,13 @@ RESIZINGS: tuple[Resizing, ...] = (
     lambda size, place: size - 1 if size > 2 else size,
     lambda size, place: size // 2 if size > 3 else size,
 )
+_MOST_CHOICES = 64  # of the inputs' batch axes, which are tried in turn
 
 
 def as_arrays(example: Any, batch_axis: int) -> list[Array]:
     given = example if isinstance(example, (list, tuple)) else [example]
     shapes = [getattr(each, "shape", ()) for each in given]
-    if not (given and 0 <= batch_axis < len(shapes[0]) and all(x and all(x) for x in shapes)):
+    if not (given and all(shapes) and 0 <= batch_axis < len(shapes[0]) and shapes[0][batch_axis]):
         raise ValueError(
             f"example must be one batch of the net's input, with its samples along batch_axis "
             f"{batch_axis}, or a list with one for each input."
@@ -50,21 +52,28 @@ class Example:
         free_axes: The further axes that may have any size, for each input.
     """
 
-    def __init__(self, inputs: Arrays, batch_axis: int, dynamic_axes: Any) -> None:
+    def __init__(self, graph: Graph, inputs: Arrays, batch_axis: int, dynamic_axes: Any) -> None:
         self.inputs = {name: _varied(array) for name, array in inputs.items()}
         self._whole = [name for name, x in inputs.items() if (x == np.floor(x)).all()]
-        first = next(iter(inputs.values()))
+        self._batch_axis, first = batch_axis, next(iter(inputs.values()))
         self.batch_size: int = first.shape[min(batch_axis, first.ndim - 1)]
-        self.batch_axes: dict[str, int] = {}
-        for name, array in inputs.items():
-            # Beside time-major data, the sequences' lengths have their samples along axis 0.
-            axes = [axis for axis, size in enumerate(array.shape) if size == self.batch_size]
-            if axes:
-                self.batch_axes[name] = batch_axis if batch_axis in axes else axes[0]
+        choices = list(islice(self._possible_batch_axes(), _MOST_CHOICES))
+        fitting = (x for x in choices if graph.fits(self._with_samples(self.batch_size + 1, x)))
+        self.batch_axes = next(fitting, choices[0]) if len(choices) > 1 else choices[0]
         self.free_axes = {
             name: [axis for axis in axes if axis != self.batch_axes.get(name)]
             for name, axes in _checked_axes(dynamic_axes, inputs).items()
         }
+
+    def _possible_batch_axes(self) -> Iterator[dict[str, int]]:
+        """A further input may have its samples along another axis, as lengths and states do."""
+        candidates: dict[str, list[int]] = {}
+        for name, array in self.inputs.items():
+            axes = [axis for axis, size in enumerate(array.shape) if size == self.batch_size]
+            axes.sort(key=lambda axis: axis != self._batch_axis)
+            if axes:
+                candidates[name] = axes if candidates else axes[:1]
+        return (dict(zip(candidates, chosen)) for chosen in product(*candidates.values()))
 
     def dimensions(self, name: str) -> list[int | str]:
         """The input's shape as the model declares it, with a name for each free size."""
@@ -73,12 +82,17 @@ class Example:
             dimensions[axis] = f"{name}_axis{axis}"
         if name in self.batch_axes:
             dimensions[self.batch_axes[name]] = "batch"
+        elif self._batch_axis < len(dimensions):  # it has a count of its own, as regions do
+            dimensions[self._batch_axis] = f"{name}_axis{self._batch_axis}"
         return dimensions
 
-    def with_another_sample(self) -> dict[str, np.ndarray]:
-        samples = np.arange(-1, self.batch_size)
+    def with_samples(self, count: int) -> dict[str, np.ndarray]:
+        return self._with_samples(count, self.batch_axes)
+
+    def _with_samples(self, count: int, axes: Mapping[str, int]) -> dict[str, np.ndarray]:
+        samples = np.arange(-1, count - 1)
         return {
-            name: array.take(samples, self.batch_axes[name]) if name in self.batch_axes else array
+            name: array.take(samples, axes[name]) if name in axes else array
             for name, array in self.inputs.items()
         }
 
@@ -125,6 +139,6 @@ def _varied(array: np.ndarray) -> np.ndarray:
 
     The noise is below 1, so a value that is used as an index still selects the same entry.
     """
-    if array.dtype.kind != "f" or (array != array.flat[0]).any():
+    if array.dtype.kind != "f" or (array != array.flat[:1]).any():
         return array
     return array + np.random.RandomState(0).uniform(0, 0.9, array.shape).astype(array.dtype)

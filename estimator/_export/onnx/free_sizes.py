@@ -42,7 +42,7 @@ def _mixed_samples(graph: Graph, example: Example, inputs: Arrays) -> str | None
     """Catch a reshape to (-1, 400), which turns an input of twice the size into more samples."""
     resized, usual, larger = (
         {entry: spec.shape for entry, spec in graph.specs(each).items()}
-        for each in (inputs, example.inputs, example.with_another_sample())
+        for each in (inputs, example.inputs, example.with_samples(example.batch_size + 1))
     )
 
     def loses_samples(entry: Entry) -> bool:

@@ -37,6 +37,7 @@ class Graph:
     """A symbol for inference, which reads no labels, with its weights on the host.
 
     Attributes:
+        traced: The symbol as it was given, with its labels and AMP's casts.
         nodes: The nodes as MXNet's JSON has them, each after those that it reads.
         outputs: The entries that are the net's outputs.
         entries: The outputs of all nodes.
@@ -45,6 +46,7 @@ class Graph:
     """
 
     def __init__(self, symbol: Symbol, read_weights: Callable[[list[str]], Arrays]) -> None:
+        self.traced = symbol
         described = json.loads(symbol.tojson())  # without AMP's casts, as `export` writes it
         nodes = [_without_label(node) for node in described["nodes"]]
         self._symbol = _symbol_of(nodes, described["heads"])
@@ -107,16 +109,19 @@ class Graph:
             {**node, "inputs": [moved.get((x[0], x[1]), x) for x in node["inputs"]]}
             for node in nodes
         ]
-        return _run(_symbol_of(nodes, wanted), arrays)
+        try:
+            return _run(_symbol_of(nodes, wanted), arrays)
+        except mx.MXNetError:
+            if not any(array.dtype == np.float16 for array in arrays.values()):
+                raise
+            return _run_in_float32(nodes, wanted, arrays)
 
-    def run_in_float32(self, inputs: Arrays) -> list[np.ndarray]:
-        """As `run`, with float32 in place of float16, for which the CPU lacks many operators."""
-        nodes = [{**node, "attrs": _widened(node.get("attrs", {}))} for node in self.nodes]
-        arrays = {
-            name: array.astype(np.float32) if array.dtype == np.float16 else array
-            for name, array in {**self.weights, **inputs}.items()
-        }
-        return _run(_symbol_of(nodes, self.outputs), arrays)
+    def fits(self, inputs: Arrays) -> bool:
+        try:
+            self.specs(inputs)
+        except mx.MXNetError:
+            return False
+        return True
 
 
 def entries_in(listed: Sequence[Sequence[int]]) -> list[Entry]:
@@ -134,6 +139,17 @@ def _without_label(node: NodeJson) -> NodeJson:
     if node["op"] == "SVMOutput":  # it takes no label of that shape, and changes nothing
         return {"op": "_copy", "name": node["name"], "inputs": node["inputs"][:1]}
     return node
+
+
+def _run_in_float32(
+    nodes: list[NodeJson], wanted: Sequence[Entry], arrays: Arrays
+) -> list[np.ndarray]:
+    """Stand in for a run in float16, for which the CPU lacks many operators."""
+    symbol = _symbol_of(nodes, wanted)
+    types = symbol.infer_type(**{name: arrays[name].dtype for name in symbol.list_inputs()})[1]
+    nodes = [{**node, "attrs": _widened(node.get("attrs", {}))} for node in nodes]
+    arrays = {k: x.astype(np.float32) if x.dtype == np.float16 else x for k, x in arrays.items()}
+    return [x.astype(dtype) for x, dtype in zip(_run(_symbol_of(nodes, wanted), arrays), types)]
 
 
 def _widened(settings: Mapping[str, str]) -> dict[str, str]:

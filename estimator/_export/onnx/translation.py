@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property, partial
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 
-from ..._mxnet import mx
 from .converters import CONVERTERS
 from .example import Example
-from .graph import VARIABLE, ArraySpec, Entry, Graph, NodeJson, describe, entries_in
+from .graph import VARIABLE, Arrays, ArraySpec, Entry, Graph, NodeJson, describe, entries_in
 from .node import Node, Tensor
 from .registry import OPSET, Registry
 
@@ -43,14 +41,14 @@ class Translation:
         model: The model to write.
     """
 
-    def __init__(self, graph: Graph, example: Example, specs: Mapping[Entry, ArraySpec]) -> None:
-        self._source, self._example, self._specs = graph, example, specs
-        self._registry = Registry()
-        self._read = {
-            *graph.outputs,
-            *(x for each in graph.nodes for x in entries_in(each["inputs"])),
-        }
+    def __init__(self, graph: Graph, example: Example, others: Sequence[Arrays]) -> None:
+        """`others` are inputs of other sizes than the example's, to show which sizes vary."""
+        self._source, self._example, self._registry = graph, example, Registry()
+        self._all_specs = [graph.specs(x) for x in (example.inputs, *filter(graph.fits, others))]
+        read = (entry for node in graph.nodes for entry in entries_in(node["inputs"]))
+        self._read = {*graph.outputs, *read}
         self._tensors: dict[Entry, Tensor] = {}
+        self._from_inputs: dict[Entry, None] = {}  # those that depend on the inputs, in order
         self.model = onnx.helper.make_model(
             onnx.helper.make_graph([], "net", [], []),
             opset_imports=[onnx.helper.make_opsetid("", OPSET)],
@@ -58,11 +56,11 @@ class Translation:
             producer_name="estimator",
         )
         self._add_variables()
+        # The variables come first, so that any node can read an input's size.
+        numbers = sorted(range(len(graph.nodes)), key=lambda x: graph.nodes[x]["op"] != VARIABLE)
         with self._registry.ready(graph, self._tensors):
-            for number, node in enumerate(graph.nodes):
-                outputs = [specs[entry] for entry in graph.outputs_of(number)]
-                names = self._converted(number, node, outputs)
-                self._tensors.update(zip(graph.outputs_of(number), map(Tensor, names, outputs)))
+            for number in numbers:
+                self._add_node(number)
         self._add_outputs()
         self._drop_unread_constants()
 
@@ -91,6 +89,15 @@ class Translation:
             graph.input.append(_declared(name, array.dtype, self._example.dimensions(name)))
         for name, array in self._source.weights.items():
             graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+
+    def _add_node(self, number: int) -> None:
+        node, entries = self._source.nodes[number], self._source.outputs_of(number)
+        outputs = [self._all_specs[0][entry] for entry in entries]
+        tensors = dict(zip(entries, map(Tensor, self._converted(number, node, outputs), outputs)))
+        self._tensors.update(tensors)
+        is_input = node["op"] == VARIABLE and node["name"] in self._example.inputs
+        if is_input or any(entry in self._from_inputs for entry in entries_in(node["inputs"])):
+            self._from_inputs.update(dict.fromkeys(tensors))
 
     def _add_outputs(self) -> None:
         taken = {*self._example.inputs, *self._source.weights}
@@ -125,24 +132,24 @@ class Translation:
                 f"There is no ONNX form of {describe(described)}, with these settings: "
                 f"{str(error).rstrip('.')}. Build that part of the net otherwise, or use export."
             ) from error
-        # Where ONNX gives a scalar, MXNet gives a vector of one.
         return [
-            node.Reshape(x, [-1]) if spec.shape == (1,) else x for x, spec in zip(names, outputs)
+            self._as_vector(node, *pair) for pair in zip(names, self._source.outputs_of(number))
         ]
 
-    def _output_size(self, number: int, node: Node, axis: int) -> str:
-        """Take the size for a multiple of the batch's, if it grows with the batch."""
-        size = self._specs[number, 0].shape[axis]
-        if self._specs_of_larger_batch[number, 0].shape[axis] == size:
-            return node.constant([size])
-        name, batch_axis = next(iter(self._example.batch_axes.items()))
-        return node.Mul(node.size(name, batch_axis), size // self._example.batch_size)
+    def _as_vector(self, node: Node, name: str, entry: Entry) -> str:
+        """Where ONNX gives a scalar, MXNet gives a vector of one."""
+        shapes = [specs[entry].shape for specs in self._all_specs]
+        may_be_scalar = (1,) in shapes and all(len(shape) == 1 for shape in shapes)
+        return node.Reshape(name, [-1]) if may_be_scalar else name
 
-    @cached_property
-    def _specs_of_larger_batch(self) -> Mapping[Entry, ArraySpec]:
-        with suppress(mx.MXNetError):  # the check will refuse a net that fixes the batch's size
-            return self._source.specs(self._example.with_another_sample())
-        return self._specs
+    def _output_size(self, number: int, node: Node, axis: int) -> str:
+        """Read the size from the latest value that has it in every trial, as an RNN's input."""
+        wanted = [specs[number, 0].shape[axis] for specs in self._all_specs]
+        for entry in reversed(self._from_inputs):
+            for place, sizes in enumerate(zip(*(specs[entry].shape for specs in self._all_specs))):
+                if list(sizes) == wanted:
+                    return node.size(self._tensors[entry], place)
+        return node.constant(wanted[:1])
 
 
 def _stem(number: int, node: NodeJson) -> str:

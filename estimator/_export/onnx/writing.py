@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ import numpy as np
 
 from ..._io import atomic
 from ..._mxnet import Array, Block, Context, NDArray, mx
-from ..._mxnet.arrays import BFLOAT16, from_numpy
+from ..._mxnet.arrays import BFLOAT16
 from ..._mxnet.parameters import arrays_of
-from ..symbol import inference_graph, input_names, weights_of
+from ..symbol import has_graph, inference_graph, input_names, outputs_of, weights_of
 from .check import Trial, check
 from .example import Example, as_arrays
+from .fidelity import check_trace
 from .free_sizes import inputs_of_another_size, shapes_of
 from .graph import Arrays, Graph
 from .translation import Translation, refuse_what_has_no_form
@@ -28,42 +29,51 @@ def write(
     try:
         symbol = inference_graph(net, arrays, context)
         graph = Graph(symbol, partial(_weights_on_host, net))
+        refuse_what_has_no_form(graph)
         named = dict(zip(_input_names(net, graph, len(arrays)), arrays))
         inputs = {name: named[name].asnumpy() for name in named if name in symbol.list_inputs()}
-        example = Example(inputs, batch_axis, dynamic_axes)
-        refuse_what_has_no_form(graph)
-        specs = graph.specs(example.inputs)
+        graph.specs(inputs)
     except (TypeError, mx.MXNetError) as error:
         raise ValueError(
             f"The net cannot run on the example, of shapes {[x.shape for x in arrays]}. Pass one "
             f"batch of each of its inputs, in the type that it reads, and no labels. {error}"
         ) from error
+    example = Example(graph, inputs, batch_axis, dynamic_axes)
+
+    def arguments(inputs: Arrays) -> list[Array]:
+        changed = {name: mx.nd.array(x, mx.cpu(), x.dtype) for name, x in inputs.items()}
+        return list({**named, **changed}.values())
 
     def trace(inputs: Arrays) -> Graph:
-        changed = {name: from_numpy(array, mx.cpu()) for name, array in inputs.items()}
-        traced = inference_graph(net, list({**named, **changed}.values()), context)
-        return Graph(traced, lambda names: {})
+        return Graph(inference_graph(net, arguments(inputs), context), lambda names: {})
 
-    count = example.batch_size
-    trials = [
-        Trial(example.inputs, f"a batch of {count}"),
-        Trial(
-            example.with_another_sample(),
-            f"a batch of {count + 1}",
-            "Let no shape fix the batch's size, and let no other axis of the example equal it.",
-        ),
-    ]
-    if any(example.free_axes.values()):
-        try:
-            resized = inputs_of_another_size(graph, example, trace)
-        finally:
-            trace(inputs)  # a net that notes its input's size is left with the example's
-        trials.append(Trial(resized, f"inputs of the shapes {shapes_of(resized)}"))
-    translation = Translation(graph, example, specs)
-    check(translation, graph, trials)
+    try:
+        trials = _trials(graph, example, trace)
+        translation = Translation(graph, example, [trial.inputs for trial in trials[1:]])
+        check(translation, graph, trials)
+        if not has_graph(net):
+            for trial in filter(lambda trial: graph.fits(trial.inputs), trials):
+                run_net = partial(outputs_of, net, arguments(trial.inputs), context)
+                check_trace(net, graph, trial.inputs, run_net, context)
+    finally:
+        trace(inputs)  # a net that notes its input's size is left with the example's
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with atomic.replacing(path) as staged:
         staged.write_bytes(translation.model.SerializeToString())
+
+
+def _trials(graph: Graph, example: Example, trace: Callable[[Arrays], Graph]) -> list[Trial]:
+    count, remedy = example.batch_size, "Let no shape fix the batch's size."
+    trials = [
+        Trial(example.inputs, f"a batch of {count}"),
+        Trial(example.with_samples(count + 1), f"a batch of {count + 1}", remedy),
+    ]
+    if count > 1 and graph.fits(single := example.with_samples(1)):
+        trials.append(Trial(single, "a batch of 1", "Give each squeeze its axis."))
+    if any(example.free_axes.values()):
+        resized = inputs_of_another_size(graph, example, trace)
+        trials.append(Trial(resized, f"inputs of the shapes {shapes_of(resized)}"))
+    return trials
 
 
 def _input_names(net: Block, graph: Graph, count: int) -> Sequence[str]:

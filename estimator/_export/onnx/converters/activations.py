@@ -31,7 +31,7 @@ def leaky_relu(node: Node, x: Tensor, slopes: Tensor | None = None) -> str:
 @converts("softmax", "log_softmax", "softmin")
 def softmax(node: Node, data: Tensor, lengths: Tensor | None = None) -> str:
     (x,) = node.widen(data)
-    axis = node["axis"] % data.rank
+    axis = node["axis"]
     if node["temperature"] is not None:
         x = node.Div(x, node["temperature"])
     if node.operator == "softmin":

@@ -97,8 +97,8 @@ def _truncated(node: Node, x: str) -> str:
 def _log1p(node: Node, x: str) -> str:
     """Kahan's form, which keeps the digits of a small x."""
     total = node.Add(x, 1.0)
-    corrected = node.Mul(node.Log(total), node.Div(x, node.Sub(total, 1.0)))
-    return node.Where(node.Equal(total, 1.0), x, corrected)
+    correction = node.Where(node.Less(x, 1.0), node.Div(x, node.Sub(total, 1.0)), 1.0)
+    return node.Where(node.Equal(total, 1.0), x, node.Mul(node.Log(total), correction))
 
 
 _FUNCTIONS: dict[str, Callable[[Node, str], str]] = {

@@ -10,24 +10,19 @@ _OPERATORS = {"mean": "ReduceMean", "min": "ReduceMin", "max": "ReduceMax", "pro
 
 @converts("sum", *_OPERATORS)
 def reduction(node: Node, data: Tensor) -> str:
-    axes = _axes(node, data)
-    if node["exclude"] and node["axis"]:
-        axes = [axis for axis in range(data.rank) if axis not in axes]
-    if not axes:
-        return data
+    axes = node["axis"] or None  # as they are written, since a squeeze can change the rank
+    if node["exclude"] and axes:
+        axes = sorted(set(range(data.rank)) - {axis % data.rank for axis in axes})
+        if not axes:
+            return data
     (x,), keepdims = node.widen(data), int(node["keepdims"])
     if node.operator == "sum":
-        return node.result(node.ReduceSum(x, axes, keepdims=keepdims))
+        return node.result(node.ReduceSum(x, axes or "", keepdims=keepdims))
     return node.result(getattr(node, _OPERATORS[node.operator])(x, axes=axes, keepdims=keepdims))
 
 
 @converts("norm")
 def norm(node: Node, data: Tensor) -> str:
     reduce = node.ReduceL1 if node["ord"] == 1 else node.ReduceL2
-    return node.result(
-        reduce(*node.widen(data), axes=_axes(node, data), keepdims=int(node["keepdims"]))
-    )
-
-
-def _axes(node: Node, x: Tensor) -> list[int]:
-    return [axis % x.rank for axis in node["axis"] or range(x.rank)]
+    (x,) = node.widen(data)
+    return node.result(reduce(x, axes=node["axis"] or None, keepdims=int(node["keepdims"])))
