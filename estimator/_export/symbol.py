@@ -16,6 +16,9 @@ from .._mxnet.branches import INFERENCE, branches, examine_older_graphs, for_mod
 from .._mxnet.parameters import is_sparse
 from .._mxnet.values import mean_value
 
+# What a net's code raises when it treats a symbol as an array.
+_SIGNS_OF_NO_GRAPH = (TypeError, LookupError, AttributeError, AssertionError, mx.MXNetError)
+
 
 def export(net: Block, path: str, epoch: int, example: Any, context: Context) -> tuple[str, str]:
     if path.lower().endswith(".onnx"):
@@ -116,7 +119,7 @@ def _called_on_variables(net: Block, count: int) -> Any:
     try:
         with _embeddings_traceable(net):
             outputs = net(*(x.as_np_ndarray() if mx.is_np_array() else x for x in variables))
-    except (TypeError, LookupError, AttributeError, AssertionError, NotImplementedError) as error:
+    except _SIGNS_OF_NO_GRAPH as error:
         raise ValueError(
             f"The net could not be traced with {count} input(s): {error!r}. Pass a list with one "
             "batch of each input as `example`. And write the net so that it could be hybridized: "

@@ -201,6 +201,7 @@ class NotesItsBatch(gluon.HybridBlock):
         (lambda: chain(lambda F, x: x * (2 if F is mx.nd else 3)), "graph gives other values"),
         (NotesItsBatch, "graph gives other values"),
         (lambda: chain(lambda F, x: x[:, -1]), "could be hybridized"),
+        (lambda: chain(lambda F, x: F.tanh(x)[-1]), "could be hybridized"),
         (lambda: chain(lambda F, x: x[0:2]), "could be hybridized"),
         (lambda: chain(lambda F, x: x / x.shape[1]), "could be hybridized"),
         (lambda: chain(lambda F, x: mx.nd.relu(x)), "could be hybridized"),

@@ -137,6 +137,19 @@ def test_a_recurrent_layer_over_every_word_of_every_sentence(tmp_path):
     assert_serves_the_net(session, net, floats(5, 7, 2, 4))
 
 
+def test_each_recurrent_layer_starts_from_zeros_for_its_own_input(tmp_path):
+    net = Using(rnn.GRU(3), lambda F, encoder, first, second: (encoder(first), encoder(second)))
+    session = exported(net, tmp_path, floats(6, 2, 4), floats(6, 2, 4), batch_axis=1)
+    assert_serves_the_net(session, net, floats(6, 3, 4), floats(6, 11, 4))
+
+
+def test_regions_that_lie_in_the_last_image_of_the_example(tmp_path):
+    net = Using(nn.Conv2D(2, 1), lambda F, layer, x, rois: F.ROIPooling(layer(x), rois, (2, 2), 1))
+    rois = np.float32([[1, 0, 0, 3, 3], [1, 1, 2, 5, 5], [0, 2, 1, 4, 5]])
+    session = exported(net, tmp_path, floats(2, 3, 6, 6), rois[:2])
+    assert_serves_the_net(session, net, floats(2, 3, 6, 6), rois)
+
+
 def test_a_further_input_may_have_a_count_of_its_own(tmp_path):
     def scores(F, encoder, queries, items):
         return F.dot(F.flatten(encoder(queries)), F.flatten(encoder(items)), transpose_b=True)
@@ -155,7 +168,8 @@ def test_empty_inputs_and_outputs_of_none_are_left_out_as_gluonts_needs(tmp_path
 
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_squeeze_that_drops_the_axis_of_a_single_sample(batch, tmp_path):
-    net = chain(nn.GlobalAvgPool2D(), lambda F, x: F.max(F.softmax(F.squeeze(x)), axis=-1))
+    net = chain(nn.GlobalAvgPool2D(), "squeeze", nn.Dense(3, flatten=False), "softmax")
+    net.add(nn.HybridLambda(lambda F, x: F.max(x, axis=-1)))
     session = exported(net, tmp_path, floats(batch, 4, 3, 3))
     for count in (1, 5):
         assert_serves_the_net(session, net, floats(count, 4, 3, 3))

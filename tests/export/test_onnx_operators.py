@@ -199,7 +199,10 @@ CASES = [
     *each("F.{}(v, {})", "sum mean min max prod", ["", "axis=-1", "axis=0, exclude=True"]),
     *each("F.sum(x, {}, keepdims=True)", ["axis=None", "axis=(1, 3)", "axis=(0, -1), exclude=1"]),
     *each("F.norm(v, ord={}, axis={})", (1, 2), (None, 1, -1)),
-    # Resizing.
+    *each("F.cumsum(v, axis={})", (None, 1)),
+    # Images.
+    "F.image.to_tensor(F.cast(F.abs(F.swapaxes(x, 1, 3)) * 50, 'uint8'))",
+    *each("F.image.normalize(x.slice_axis(1, 0, 3), {})", ["0.5, 2", "(1, 2, 3), (4, 5, 6)"]),
     *each(
         "F.contrib.BilinearResize2D(x, {}, align_corners={})",
         ["height=11, width=4", "height=1, width=1", "scale_height=1.5, scale_width=0.7", "v.expand_dims(1), mode='like'"],  # noqa: E501
@@ -311,7 +314,7 @@ def test_the_reference_lists_the_operators_that_export():
     spellings = {"plus": "add", "minus": "sub", "copy": "identity", "rnn_param_concat": "RNN"}
 
     def listed_as(operator):
-        name = re.sub("^_(contrib_|r(?=.*scalar))?|^elemwise_|_scalar$", "", operator)
+        name = re.sub("^_(contrib_|image_|np_|r(?=.*scalar))?|^elemwise_|_scalar$", "", operator)
         name = re.sub("^broadcast_(?!to|axis|like)", "", name)
         return spellings.get(name, name)
 

@@ -54,6 +54,8 @@ def cause(translation: Translation, graph: Graph, inputs: Arrays) -> str:
             f"{describe(graph.nodes[first])}. Pass an example like the data that it was trained on."
         )
     node = graph.nodes[wrong]
+    if node["op"].startswith(("_random", "_sample")):
+        return f"The net draws random numbers at {describe(node)}. Take the noise as an input."
     if any(np.isnan(expected[entry]).any() for entry in entries_in(node["inputs"])):
         return (
             f"The net has computed NaN before {describe(node)}. Check its weights and the example."

@@ -48,7 +48,7 @@ class Translation:
         read = (entry for node in graph.nodes for entry in entries_in(node["inputs"]))
         self._read = {*graph.outputs, *read}
         self._tensors: dict[Entry, Tensor] = {}
-        self._from_inputs: dict[Entry, None] = {}  # those that depend on the inputs, in order
+        self._from_inputs: set[Entry] = set()  # those that depend on the inputs
         self.model = onnx.helper.make_model(
             onnx.helper.make_graph([], "net", [], []),
             opset_imports=[onnx.helper.make_opsetid("", OPSET)],
@@ -97,7 +97,7 @@ class Translation:
         self._tensors.update(tensors)
         is_input = node["op"] == VARIABLE and node["name"] in self._example.inputs
         if is_input or any(entry in self._from_inputs for entry in entries_in(node["inputs"])):
-            self._from_inputs.update(dict.fromkeys(tensors))
+            self._from_inputs.update(tensors)
 
     def _add_outputs(self) -> None:
         taken = {*self._example.inputs, *self._source.weights}
@@ -145,7 +145,7 @@ class Translation:
     def _output_size(self, number: int, node: Node, axis: int) -> str:
         """Read the size from the latest value that has it in every trial, as an RNN's input."""
         wanted = [specs[number, 0].shape[axis] for specs in self._all_specs]
-        for entry in reversed(self._from_inputs):
+        for entry in sorted(self._from_inputs, key=lambda x: (x[0] > number, -x[0])):
             for place, sizes in enumerate(zip(*(specs[entry].shape for specs in self._all_specs))):
                 if list(sizes) == wanted:
                     return node.size(self._tensors[entry], place)

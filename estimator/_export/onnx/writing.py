@@ -68,7 +68,9 @@ def _trials(graph: Graph, example: Example, trace: Callable[[Arrays], Graph]) ->
         Trial(example.inputs, f"a batch of {count}"),
         Trial(example.with_samples(count + 1), f"a batch of {count + 1}", remedy),
     ]
-    if count > 1 and graph.fits(single := example.with_samples(1)):
+    # A squeeze with no axis drops that of a single sample, and so changes the ranks after it.
+    may_lose_axis = any(node["op"] == "squeeze" for node in graph.nodes)
+    if may_lose_axis and count > 1 and graph.fits(single := example.with_samples(1)):
         trials.append(Trial(single, "a batch of 1", "Give each squeeze its axis."))
     if any(example.free_axes.values()):
         resized = inputs_of_another_size(graph, example, trace)

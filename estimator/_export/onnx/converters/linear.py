@@ -11,7 +11,7 @@ from .table import converts
 
 @converts("FullyConnected")
 def dense(node: Node, x: Tensor, weight: Tensor, *bias: Tensor) -> str:
-    if node["flatten"] or x.rank == 2:
+    if node["flatten"]:
         return node.Gemm(x if x.rank == 2 else node.Flatten(x), weight, *bias, transB=1)
     product = node.MatMul(x, node.Transpose(weight))
     return node.Add(product, *bias) if bias else product

@@ -26,3 +26,9 @@ def norm(node: Node, data: Tensor) -> str:
     reduce = node.ReduceL1 if node["ord"] == 1 else node.ReduceL2
     (x,) = node.widen(data)
     return node.result(reduce(x, axes=node["axis"] or None, keepdims=int(node["keepdims"])))
+
+
+@converts("_np_cumsum")
+def cumulative_sum(node: Node, data: Tensor) -> str:
+    (x,), axis = node.widen(data), node["axis"]
+    return node.result(node.CumSum(node.Reshape(x, [-1]) if axis is None else x, axis or 0))

@@ -1,4 +1,4 @@
-"""Operators that resize or pad images."""
+"""Operators that resize, pad or prepare images."""
 
 from __future__ import annotations
 
@@ -55,3 +55,15 @@ def _resized(node: Node, x: str, sizes: str, **method: str) -> str:
 def pad(node: Node, x: Tensor) -> str:
     widths = node["pad_width"]
     return node.Pad(x, widths[::2] + widths[1::2], node["constant_value"], mode=node["mode"])
+
+
+@converts("_image_to_tensor")
+def to_tensor(node: Node, x: Tensor) -> str:
+    order = [*range(x.rank - 3), x.rank - 1, x.rank - 3, x.rank - 2]
+    return node.Div(node.Transpose(node.cast(x, node.dtype), perm=order), 255.0)
+
+
+@converts("_image_normalize")
+def normalize(node: Node, x: Tensor) -> str:
+    mean, deviation = (np.array(node[name], node.dtype)[:, None, None] for name in ("mean", "std"))
+    return node.Div(node.Sub(x, mean), deviation)
