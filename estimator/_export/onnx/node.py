@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx.numpy_helper
 
 from ..._mxnet.operator_settings import settings_of
 from .graph import ArraySpec, NodeJson

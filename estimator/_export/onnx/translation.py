@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx.numpy_helper
 
 from .converters import CONVERTERS
 from .example import Example

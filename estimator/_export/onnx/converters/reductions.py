@@ -17,7 +17,8 @@ def reduction(node: Node, data: Tensor) -> str:
             return data
     (x,), keepdims = node.widen(data), int(node["keepdims"])
     if node.operator == "sum":
-        return node.result(node.ReduceSum(x, axes or "", keepdims=keepdims))
+        inputs = (x, axes) if axes else (x,)
+        return node.result(node.ReduceSum(*inputs, keepdims=keepdims))
     return node.result(getattr(node, _OPERATORS[node.operator])(x, axes=axes, keepdims=keepdims))
 
 
