@@ -1,29 +1,40 @@
-"""The settings of Gluon's layers, and the graph of a net that may never have run."""
+"""What one of Gluon's layers consists of, and the settings that it was made with."""
 
 from __future__ import annotations
 
-import inspect
-import warnings
-from types import FunctionType, MethodType, SimpleNamespace
+import weakref
 from typing import Any
 
-from . import Block, Parameter, Symbol, mx
-from .blocks import GraphJson, blocks_in, flatten, graph_as_dict
-from .scratch import blocks_set_aside, own_parameters
+from . import Block, Parameter, mx
+
+
+def is_a(block: Block, *kinds: str) -> bool:
+    """Like `isinstance`, by the names of MXNet's classes, which move between its releases."""
+    bases = type(block).__mro__
+    return any(x.__name__ in kinds and x.__module__.startswith("mxnet.") for x in bases)
 
 
 def children_of(block: Block) -> dict[str, Block]:
-    return dict(block._children)
+    children = block._children.items()
+    return {key: x() if isinstance(x, weakref.ref) else x for key, x in children}
 
 
-def parameters_of(block: Block) -> dict[str, Parameter]:
-    """The block's own parameters, without its children's, by the names of its attributes."""
+def attribute_parameters(block: Block) -> dict[str, Parameter]:
+    """The parameters that are the block's own attributes, by the names of those."""
     return dict(block._reg_params)
 
 
-def is_differentiable(parameter: Parameter) -> bool:
-    """False for a BatchNorm's shift with `center=False`, but not for one that is only frozen."""
-    return parameter._differentiable
+def scales_and_centres(norm: Block) -> tuple[bool, bool]:
+    """A normalisation layer's `scale` and `center` arguments, which freezing does not change."""
+    settings = norm._kwargs
+    if "fix_gamma" in settings:
+        return not settings["fix_gamma"], norm.beta._differentiable
+    return settings.get("scale", True), settings.get("center", True)
+
+
+def flattens(block: Block) -> bool:
+    """Whether this is a dense layer that flattens its input first."""
+    return is_a(block, "Dense") and block._flatten
 
 
 def options_of(block: Block) -> dict[str, Any]:
@@ -31,9 +42,8 @@ def options_of(block: Block) -> dict[str, Any]:
     return dict(getattr(block, "_kwargs", {}))
 
 
-def convolution_operator(block: Block) -> str | None:
-    """ "Convolution" or "Deconvolution", or None for another kind of block."""
-    return block._op_name if isinstance(block, mx.gluon.nn.conv_layers._Conv) else None
+def is_transposed(block: Block) -> bool:
+    return is_a(block, "_Conv") and block._op_name == "Deconvolution"
 
 
 def recurrent_mode(block: Block) -> str | None:
@@ -51,56 +61,3 @@ def chosen_name(block: Block, parent: Block) -> str | None:
     """The name that the user gave with `prefix=`, or None if it looks like one of Gluon's own."""
     name = getattr(block, "prefix", "").removeprefix(getattr(parent, "prefix", "")).rstrip("_")
     return name if name and not name.rstrip("0123456789").endswith(block._alias()) else None
-
-
-def trace(block: Block) -> tuple[GraphJson, dict[str, Parameter]] | None:
-    """The block's graph and the parameter of each variable, or None if it needs real arrays.
-
-    The block is left as it was, and its hooks are not called.
-    """
-    blocks = blocks_in(block)
-    variables = {f"parameter{index}": each for index, each in enumerate(own_parameters(blocks))}
-    # A name manager of our own, or the user's next unnamed layer would be numbered differently.
-    with blocks_set_aside(blocks), mx.name.NameManager(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name, parameter in variables.items():
-            parameter._var = _variable(name)
-        try:
-            inputs = [_variable(f"input{index}") for index in range(_input_count(block))]
-            for each in blocks:
-                each._forward_hooks.clear()
-                each._forward_pre_hooks.clear()
-                if not isinstance(each, mx.gluon.HybridBlock):
-                    _use_symbols(each)
-            return graph_as_dict(mx.sym.Group(flatten(block(*inputs))[0])), variables
-        except Exception:  # the net's own code may do anything with a symbol
-            return None
-
-
-def _variable(name: str) -> Symbol:
-    return mx.sym.var(name).as_np_ndarray() if mx.is_np_array() else mx.sym.var(name)
-
-
-def _input_count(block: Block) -> int:
-    is_hybrid = isinstance(block, mx.gluon.HybridBlock)
-    arguments = inspect.signature(block.hybrid_forward if is_hybrid else block.forward).parameters
-    required = [
-        name
-        for name, each in arguments.items()
-        if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
-    ]
-    inputs = set(required[1:] if is_hybrid else required) - set(block._reg_params)
-    return max(len(inputs), 1)
-
-
-def _use_symbols(block: Block) -> None:
-    """Give a block that is set aside a copy of its `forward`, in which `nd` stands for `sym`."""
-    forward = getattr(block.forward, "__func__", None)
-    if not isinstance(forward, FunctionType):
-        return
-    library = SimpleNamespace(**{**vars(mx), "nd": mx.sym, "ndarray": mx.sym})
-    stand_ins = {id(mx.nd): mx.sym, id(mx): library}
-    names = {name: stand_ins.get(id(value), value) for name, value in forward.__globals__.items()}
-    twin = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
-    twin.__kwdefaults__ = forward.__kwdefaults__
-    block.forward = MethodType(twin, block)

@@ -8,7 +8,7 @@ from typing import Any
 
 from . import Array, Block, Model, Parameter, Trainer, mx
 from .arrays import zero
-from .layer_parts import attribute_parameters, children_of, is_a
+from .layers import attribute_parameters, children_of, is_a
 from .unmodified import is_mxnets
 
 # What a handler may change of a parameter, besides its values.

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._checks import warn
 from .._io import atomic, params_file
 from .._mxnet import Block, Parameter
 from .._mxnet.arrays import BFLOAT16, as_type
 from .._mxnet.parameters import arrays_of, distinct_parameters, structural_names
 from .._mxnet.values import distinct_values, put_weights
-from . import _matching, _torch, _torch_save
+from . import _matching
 from ._formats import Listing, Stored, format_of
+from ._matching import Matched
 
 __all__ = ["Report", "load", "save"]
 
@@ -97,8 +97,10 @@ def save(net: Block, path: str | os.PathLike[str], *, layout: str = "mxnet") -> 
         if arrays[name].dtype == BFLOAT16 and path.suffix.lower() != ".params":
             arrays[name] = as_type(arrays[name], np.float32)
     if layout == "torch":
+        from ._torch import saving
+
         values = {parameters[name]: array for name, array in arrays.items()}
-        write, arrays = _torch_save.write, _torch_save.state_dict(net, values)
+        write, arrays = saving.write, saving.state_dict(net, values)
     with atomic.replacing(path) as staged:
         write(staged, arrays)
 
@@ -202,29 +204,13 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _paired(net: Block, listing: Listing, match: str | None) -> dict[str, str]:
-    """Map the net's structural names to the file's names."""
-    if not (match == "order" or (match is None and _matching.is_positional(listing))):
-        return _matching.by_name(net, list(listing), tensorflow=False)
-    pairs = _matching.by_order(list(distinct_parameters(net)), list(listing))
-    shapes = {key: stored.shape for key, stored in listing.items()}
-    is_sorted = any(stored.is_sorted for stored in listing.values())
-    if is_sorted and (alike := _matching.order_is_a_guess(pairs, shapes)):
-        warn(
-            f"The file records no order, so its arrays are taken by their sorted names, and "
-            f"{' and '.join(alike)} would fit in each other's place. If that is not the net's "
-            "order, name the net's layers as the file does, and match by name."
-        )
-    return pairs
-
-
 def _match_and_read(
     net: Block, listing: Listing, match: str | None, skip: bool, layout: str
 ) -> tuple[Report, dict[Parameter, np.ndarray]]:
-    if from_torch := _torch.paired(net, listing, match, layout):
-        return _read(net, *from_torch, skip)
-    listing = _matching.weights_among(listing, net)
-    return _read(net, listing, _paired(net, listing, match), set(), skip)
+    from . import _torch
+
+    from_torch = _torch.matched(net, listing, match, is_told=layout == "torch")
+    return _read(net, from_torch or _matching.matched(net, listing, match), skip)
 
 
 def _convert_and_read(
@@ -233,19 +219,15 @@ def _convert_and_read(
     from ._keras import Conversion
 
     conversion = Conversion(net, path, _matching.weights_among(listing, net), match, skip)
-    report, values = _read(net, *conversion.result(), skip)
+    report, values = _read(net, conversion.result(), skip)
     if skip or not _has_faults(report):
         conversion.tell()
     return report, values
 
 
-def _read(
-    net: Block, listing: Listing, pairs: dict[str, str], spare: set[str], skip: bool
-) -> tuple[Report, dict[Parameter, np.ndarray]]:
-    """Work out what fits from the headers, and read the arrays only if they will be loaded.
-
-    The `spare` parameters need no array.
-    """
+def _read(net: Block, matched: Matched, skip: bool) -> tuple[Report, dict[Parameter, np.ndarray]]:
+    """Work out what fits from the headers, and read the arrays only if they will be loaded."""
+    listing, pairs, spare = matched
     parameters = distinct_parameters(net)
     mismatched = {}
     for name, key in pairs.items():

@@ -38,6 +38,11 @@ class Stored(NamedTuple):
 Listing = dict[str, Stored]
 
 
+def filled(shape: tuple[int, ...], value: float) -> Stored:
+    """An array that the file does without, as its value has no effect."""
+    return Stored(shape, partial(np.full, shape, value))
+
+
 def _stored(path: Path, shape: Any, dtype: np.dtype, read: Callable[[], np.ndarray]) -> Stored:
     fault = None
     if dtype.hasobject:
@@ -185,9 +190,9 @@ def _list_safetensors(path: Path) -> Iterator[Listing]:
         yield listing
 
 
-def _write_safetensors(path: Path, arrays: Arrays) -> None:
+def write_safetensors(path: Path, arrays: Arrays, **metadata: str) -> None:
     library = require("safetensors.numpy", "A .safetensors file")
-    path.write_bytes(library.save(arrays, {"order": "\n".join(arrays)}))
+    path.write_bytes(library.save(arrays, {**metadata, "order": "\n".join(arrays)}))
 
 
 def _refuse_keras(path: Path, arrays: Arrays) -> None:
@@ -205,7 +210,7 @@ _FORMATS = {
     ".h5": Format(_list_h5, _write_h5),
     ".hdf5": Format(_list_h5, _write_h5),
     ".keras": Format(_list_h5, _refuse_keras),
-    ".safetensors": Format(_list_safetensors, _write_safetensors),
+    ".safetensors": Format(_list_safetensors, write_safetensors),
 }
 
 

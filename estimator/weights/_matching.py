@@ -6,7 +6,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
+from typing import NamedTuple
 
+from .._checks import warn
 from .._mxnet import Block
 from .._mxnet.parameters import distinct_parameters, structural_names
 from ._formats import Listing
@@ -20,14 +22,36 @@ _TENSORFLOW_NAMES = {
 }
 # Other libraries call a normalisation layer's scale and shift as they do a dense layer's arrays.
 _NORMALISING = {"weight": "gamma", "scale": "gamma", "bias": "beta"}
+COUNTER = "num_batches_tracked"
+
+
+class Matched(NamedTuple):
+    listing: Listing  # the file's arrays, as the net needs them
+    pairs: dict[str, str]  # from the net's structural names to the listing's names
+    spare: set[str]  # the parameters that need no array
+
+
+def matched(net: Block, listing: Listing, match: str | None) -> Matched:
+    """Pair arrays that are in MXNet's layout already."""
+    listing = weights_among(listing, net)
+    if not (match == "order" or (match is None and is_positional(listing))):
+        return Matched(listing, by_name(net, list(listing)), set())
+    pairs = _by_order(list(distinct_parameters(net)), list(listing))
+    shapes = {key: stored.shape for key, stored in listing.items()}
+    is_sorted = any(stored.is_sorted for stored in listing.values())
+    if is_sorted and (alike := _order_is_a_guess(pairs, shapes)):
+        warn(
+            f"The file records no order, so its arrays are taken by their sorted names, and "
+            f"{' and '.join(alike)} would fit in each other's place. If that is not the net's "
+            "order, name the net's layers as the file does, and match by name."
+        )
+    return Matched(listing, pairs, set())
 
 
 def weights_among(stored: Listing, net: Block) -> Listing:
     """The arrays, without the count of batches that PyTorch keeps in each BatchNorm."""
     own = structural_names(net)
-    return {
-        k: x for k, x in stored.items() if k in own or split_name(k)[1] != "num_batches_tracked"
-    }
+    return {k: x for k, x in stored.items() if k in own or split_name(k)[1] != COUNTER}
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -42,7 +66,7 @@ def role_of(name: str) -> str:
     return _NORMALISING.get(last, last)
 
 
-def by_order(own: list[str], stored: list[str]) -> dict[str, str]:
+def _by_order(own: list[str], stored: list[str]) -> dict[str, str]:
     """Pair by position, but within a layer by name where the names fit.
 
     A file that is sorted by name has a layer's "bias" before its "weight".
@@ -57,14 +81,19 @@ def by_order(own: list[str], stored: list[str]) -> dict[str, str]:
     return pairs
 
 
-def order_is_a_guess(pairs: dict[str, str], shapes: dict[str, tuple[int, ...]]) -> list[str]:
+def _order_is_a_guess(pairs: dict[str, str], shapes: dict[str, tuple[int, ...]]) -> list[str]:
     """Two arrays that sorting by name may have swapped unnoticed, or an empty list."""
     kinds: dict[tuple[tuple[int, ...], str], str] = {}
     for name, key in pairs.items():
         other = kinds.setdefault((shapes[key], role_of(key)), key)
-        if name != key and re.sub("[0-9]+", "", other) != re.sub("[0-9]+", "", key):
+        if name != key and without_numbers(other) != without_numbers(key):
             return [other, key]
     return []
+
+
+def without_numbers(name: str) -> str:
+    """Names that differ only in their numbers are sorted by those, which is no guess."""
+    return re.sub("[0-9]+", "", name)
 
 
 def is_positional(names: Iterable[str]) -> bool:
@@ -86,7 +115,7 @@ def _without_counters(names: Iterable[str]) -> dict[str, str]:
     return {name: "_".join(parts) for name, parts in tokens.items()}
 
 
-def by_name(net: Block, stored: list[str], tensorflow: bool) -> dict[str, str]:
+def by_name(net: Block, stored: list[str], *, tensorflow: bool = False) -> dict[str, str]:
     """Pair each parameter with the array that has its structural name, or MXNet's name for it."""
     own = {parameter: name for name, parameter in distinct_parameters(net).items()}
     if stored and all(name.startswith(("arg:", "aux:")) for name in stored):  # from `export`

@@ -20,7 +20,9 @@ from .notes import Notes, notes_of
 from .pairing import Pairing
 from .reordering import reorder
 from .stored import StoredLayer, is_keras_3, layers_in
-from .targets import SCALE, SHIFT, Dense, Target, separable_pairs, targets_in
+from .targets import targets_in
+from .targets.base import SCALE, SHIFT, Target
+from .targets.kernels import Dense, separable_pairs
 from .unnamed import ArrayList
 
 _NAME_THEM = "To be sure, give the net's layers the names that they have in Keras."
@@ -45,11 +47,11 @@ class Conversion:
         self._convert(self._pairing(net, match))
         self._reorder()
 
-    def result(self) -> tuple[Listing, dict[str, str], set[str]]:
-        """The arrays, the key for each parameter's name, and the parameters that need no array."""
+    def result(self) -> _matching.Matched:
         pairs = {self._names[each]: f"{self._names[each]}, converted" for each in self._arrays}
         left = {key: array for key, array in self._listing.items() if key not in self._used}
-        return {**dict(zip(pairs.values(), self._arrays.values())), **left}, pairs, self._spare
+        converted = dict(zip(pairs.values(), self._arrays.values()))
+        return _matching.Matched({**converted, **left}, pairs, self._spare)
 
     def tell(self) -> None:
         for message in self._warnings:

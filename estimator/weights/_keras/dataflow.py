@@ -7,6 +7,7 @@ from collections import Counter
 from ..._checks import inherits
 from ..._mxnet import Block, Parameter, layers, mx
 from ..._mxnet.blocks import GraphJson
+from ..._mxnet.net_graph import trace
 from ..._mxnet.parameters import structural_names
 from .flattening import Orders
 
@@ -27,7 +28,7 @@ class Dataflow:
         return first in self.upstream.get(second, ())
 
     def _visit(self, block: Block) -> None:
-        if traced := layers.trace(block):
+        if traced := trace(block):
             self._follow(*traced)
             self.orders.follow(*traced, self.is_whole)
             return

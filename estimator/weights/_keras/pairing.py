@@ -17,7 +17,8 @@ from .._formats import naturally
 from .alignment import align
 from .dataflow import Dataflow
 from .stored import StoredLayer, class_named, series
-from .targets import Convolution, Separable, Target
+from .targets.base import Target
+from .targets.kernels import Convolution, Separable
 
 Pairs = dict[Target, StoredLayer]
 Layer = TypeVar("Layer", Target, StoredLayer)

@@ -10,7 +10,8 @@ from ..._mxnet import Parameter
 from .._formats import Stored
 from .dataflow import Dataflow
 from .flattening import Run
-from .targets import Convolution, Target
+from .targets.base import Target
+from .targets.kernels import Convolution
 
 Arrays = dict[Parameter, Stored]
 

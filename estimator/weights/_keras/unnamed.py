@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from .._formats import Listing
 from .alignment import align
 from .stored import StoredLayer
-from .targets import Target
+from .targets.base import Target
 
 
 class ArrayList:

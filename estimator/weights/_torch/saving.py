@@ -7,15 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from .._checks import warn
-from .._extras import require
-from .._mxnet import Block, Parameter
-from .._mxnet.blocks import convolution_settings
-from .._mxnet.layer_parts import is_a, scales_and_centres
-from ._formats import Arrays
-from ._torch_layers import (
+from ..._checks import warn
+from ..._mxnet import Block, Parameter
+from ..._mxnet.blocks import convolution_settings
+from ..._mxnet.layers import is_a, is_transposed, scales_and_centres
+from .._formats import Arrays, write_safetensors
+from .._matching import COUNTER
+from .layers import (
     BATCH_NORMS,
-    COUNTER,
     NORMS,
     RECURRENT,
     Layer,
@@ -26,9 +25,8 @@ from ._torch_layers import (
 
 
 def write(path: Path, arrays: Arrays) -> None:
-    library = require("safetensors.numpy", "A .safetensors file")
     # Hugging Face's loaders look for this format, and so does ours.
-    path.write_bytes(library.save(arrays, {"format": "pt", "order": "\n".join(arrays)}))
+    write_safetensors(path, arrays, format="pt")
 
 
 def state_dict(net: Block, values: Mapping[Parameter, np.ndarray]) -> Arrays:
@@ -130,6 +128,6 @@ def _channels_of(block: Block, outputs: bool) -> int:
         return 0
     if outputs:
         return settings[0]
-    if is_a(block, "Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose"):
+    if is_transposed(block):
         return block.weight.shape[0]
     return block.weight.shape[settings[2].index("C")] * settings[1]

@@ -6,15 +6,15 @@ convolutions, sorting mostly keeps the order.
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from .._checks import warn
-from .._mxnet import Parameter
-from ._formats import Listing
-from ._torch_layers import COUNTER, Layer
+from ..._checks import warn
+from ..._mxnet import Parameter
+from .._formats import Listing
+from .._matching import COUNTER, without_numbers
+from .layers import Layer, Pairs
 
 Fits = Callable[[Parameter, str], bool]
 
@@ -45,9 +45,7 @@ def _by_kind(
     return kinds
 
 
-def by_order(
-    layers: list[Layer], listing: Listing, fits: Fits, optional: set[Parameter]
-) -> list[tuple[Parameter, str]]:
+def by_order(layers: list[Layer], listing: Listing, fits: Fits, optional: set[Parameter]) -> Pairs:
     """Pair the parameters with the file's keys. The file need not have those in `optional`."""
     in_file: dict[str, dict[str, str]] = defaultdict(dict)
     for key in listing:
@@ -61,7 +59,7 @@ def by_order(
     def suits(ours: _Group, theirs: _Group) -> bool:
         return all(fits(*pair) for pair in _members(ours, theirs))
 
-    pairs: list[tuple[Parameter, str]] = []
+    pairs: Pairs = []
     doubts = []
     for kind, groups in own.items():
         others = stored[kind]
@@ -86,7 +84,7 @@ _Couples = list[tuple[_Group, _Group]]
 _Suits = Callable[[_Group, _Group], bool]
 
 
-def _members(ours: _Group, theirs: _Group) -> list[tuple[Parameter, str]]:
+def _members(ours: _Group, theirs: _Group) -> Pairs:
     return [(x, theirs.members[role]) for role, x in ours.members.items() if role in theirs.members]
 
 
@@ -132,14 +130,10 @@ def _doubts(
     for ours, theirs in couples:
         if ours.name == theirs.name:
             continue
-        # Names that differ only in their numbers are sorted by those.
-        unlike = [x for x in others if is_sorted and _stem(x) != _stem(theirs)]
+        stem = without_numbers(theirs.name)
+        unlike = [x for x in others if is_sorted and without_numbers(x.name) != stem]
         if rival := next((x for x in (*unused, *unlike) if suits(ours, x)), None):
             return [f"the file's {theirs.name} and {rival.name} would fit in each other's place"]
         if rival := next((x for x in unfilled if suits(x, theirs)), None):
             return [f"{theirs.name} would fit the net's {rival.name} as well as its {ours.name}"]
     return []
-
-
-def _stem(group: _Group) -> str:
-    return re.sub("[0-9]+", "", group.name)

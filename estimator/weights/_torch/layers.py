@@ -6,16 +6,17 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._checks import warn
-from .._mxnet import IS_MXNET_2, Block, Parameter
-from .._mxnet.blocks import convolution_settings
-from .._mxnet.layer_parts import attribute_parameters, children_of, flattens, is_a
+from ..._checks import warn
+from ..._mxnet import IS_MXNET_2, Block, Parameter
+from ..._mxnet.blocks import convolution_settings
+from ..._mxnet.layers import attribute_parameters, children_of, flattens, is_a
 
 BATCH_NORMS = ("BatchNorm", "BatchNormReLU")
 NORMS = (*BATCH_NORMS, "InstanceNorm", "LayerNorm", "GroupNorm")
 RECURRENT = ("_RNNLayer", "RNNCell", "LSTMCell", "GRUCell")
 SEQUENTIALS = ("Sequential", "HybridSequential")
-COUNTER = "num_batches_tracked"
+
+Pairs = list[tuple[Parameter, str]]  # each parameter with its array's name in the file
 
 _SIDE_BY_SIDE = ("Concurrent", "HybridConcurrent", "Concatenate", "HybridConcatenate")
 _MATRICES = {"i2h": "ih", "h2h": "hh", "h2r": "hr"}
