@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections import OrderedDict, defaultdict, deque
 from types import FunctionType, MethodType, SimpleNamespace
 
 from . import Block, Parameter, Symbol, mx
 from .blocks import GraphJson, blocks_in, flatten, graph_as_dict
+from .generators import host_state, set_host_state
 from .scratch import blocks_set_aside, own_parameters
 
 
 def trace(block: Block) -> tuple[GraphJson, dict[str, Parameter]] | None:
     """The block's graph and the parameter of each variable, or None if it needs real arrays.
 
-    The block is left as it was, and its hooks are not called.
+    Its attributes and the host's random generators are left as they were, and no hook is called.
     """
     blocks = blocks_in(block)
     variables = {f"parameter{index}": each for index, each in enumerate(own_parameters(blocks))}
+    state = host_state()
     # A name manager of our own, or the user's next unnamed layer would be numbered differently.
     with blocks_set_aside(blocks), mx.name.NameManager(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -26,6 +29,7 @@ def trace(block: Block) -> tuple[GraphJson, dict[str, Parameter]] | None:
         try:
             inputs = [_variable(f"input{index}") for index in range(_input_count(block))]
             for each in blocks:
+                _copy_containers(each)
                 each._forward_hooks.clear()
                 each._forward_pre_hooks.clear()
                 if not isinstance(each, mx.gluon.HybridBlock):
@@ -33,6 +37,17 @@ def trace(block: Block) -> tuple[GraphJson, dict[str, Parameter]] | None:
             return graph_as_dict(mx.sym.Group(flatten(block(*inputs))[0])), variables
         except Exception:  # the net's own code may do anything with a symbol
             return None
+        finally:
+            set_host_state(state)
+
+
+def _copy_containers(block: Block) -> None:
+    """A `forward` may collect its activations in a list or a dict, which must not get symbols."""
+    attributes = vars(block)
+    for name, value in attributes.items():
+        # A subclass, such as a dict of settings, may not let itself be copied.
+        if type(value) in (list, dict, set, deque, OrderedDict, defaultdict):
+            attributes[name] = value.copy()
 
 
 def _variable(name: str) -> Symbol:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +14,7 @@ from .._mxnet.arrays import BFLOAT16, as_type
 from .._mxnet.parameters import arrays_of, distinct_parameters, structural_names
 from .._mxnet.values import distinct_values, put_weights
 from . import _matching
-from ._formats import Listing, Stored, format_of
+from ._formats import Listing, Stored, format_of, listed
 from ._matching import Matched
 
 __all__ = ["Report", "load", "save"]
@@ -128,8 +126,9 @@ def load(
         skip: Whether to load what fits and only report the rest. Otherwise the file must fit the
             net in full.
         layout: "mxnet"; "torch", for a PyTorch `state_dict`, which the default also recognises by
-            its names; or "tensorflow", to convert the layers of TensorFlow and Keras. That warns
-            of any layer whose place or whose order of features is in doubt.
+            its names in a `.safetensors` or `.npz` file; or "tensorflow", to convert the layers of
+            TensorFlow and Keras. That warns of any layer whose place or whose order of features is
+            in doubt.
 
     Returns:
         A `Report` of what was loaded and what was not.
@@ -154,14 +153,11 @@ def load(
     """
     _check_options(match, layout)
     path = Path(path)
-    open_listing = format_of(path).open_listing
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path} to load weights from.")
-    with _reading(path), open_listing(path) as listing:
+    with listed(path) as listing:
         if layout == "tensorflow":
             report, values = _convert_and_read(net, path, listing, match, skip)
         else:
-            report, values = _match_and_read(net, listing, match, skip, layout)
+            report, values = _read(net, _matched(net, path, listing, match, layout), skip)
     return _apply(report, values, skip, str(path))
 
 
@@ -179,7 +175,7 @@ def _copy(net: Block, source: Block, match: str | None, skip: bool) -> Report:
     parameters = distinct_parameters(source).items()
     arrays = {name: _value(each) for name, each in parameters if arrays_of(each)}
     listing = {name: Stored(array.shape, array.view) for name, array in arrays.items()}
-    report, values = _match_and_read(net, listing, match or "name", skip, "mxnet")
+    report, values = _read(net, _matching.matched(net, listing, match or "name"), skip)
     return _apply(report, values, skip, "the source net")
 
 
@@ -191,26 +187,20 @@ def _value(parameter: Parameter) -> np.ndarray:
     return as_type(np.mean([as_type(x, np.float64) for x in (first, *others)], 0), first.dtype)
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (ImportError, PermissionError, Warning):
-        raise
-    except Exception as error:  # each library has errors of its own for a damaged file
-        raise ValueError(
-            f"{path} is not a whole {path.suffix} file: {error}. Nothing was loaded. "
-            "Check its suffix, or copy it again."
-        ) from error
+def _matched(net: Block, path: Path, listing: Listing, match: str | None, layout: str) -> Matched:
+    if layout == "torch" or _may_be_from_torch(path, listing):
+        from . import _torch
+
+        if from_torch := _torch.matched(net, listing, match, is_told=layout == "torch"):
+            return from_torch
+    return _matching.matched(net, listing, match)
 
 
-def _match_and_read(
-    net: Block, listing: Listing, match: str | None, skip: bool, layout: str
-) -> tuple[Report, dict[Parameter, np.ndarray]]:
-    from . import _torch
-
-    from_torch = _torch.matched(net, listing, match, is_told=layout == "torch")
-    return _read(net, from_torch or _matching.matched(net, listing, match), skip)
+def _may_be_from_torch(path: Path, listing: Listing) -> bool:
+    """PyTorch's arrays come in two formats, and `save` marks its own `.safetensors` by an order."""
+    if path.suffix.lower() == ".safetensors":
+        return any(each.is_torch or each.is_sorted for each in listing.values())
+    return path.suffix.lower() == ".npz"
 
 
 def _convert_and_read(

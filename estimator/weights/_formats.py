@@ -7,7 +7,7 @@ import math
 import re
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -228,3 +228,34 @@ def format_of(path: Path) -> Format:
             message += " For Keras's shards, call save_weights again without max_shard_size."
         raise ValueError(message)
     return _FORMATS[path.suffix.lower()]
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blame the file for an error. So this must hold only the code that reads it."""
+    try:
+        yield
+    except (ImportError, PermissionError, Warning):
+        raise
+    except Exception as error:  # each library has errors of its own for a damaged file
+        raise ValueError(
+            f"{path} is not a whole {path.suffix} file: {error}. Nothing was loaded. "
+            "Check its suffix, or copy it again."
+        ) from error
+
+
+@contextmanager
+def listed(path: Path) -> Iterator[Listing]:
+    """A file's arrays, which can be read within this."""
+    open_listing = format_of(path).open_listing
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path} to load weights from.")
+
+    def read(stored: Stored) -> np.ndarray:
+        with reading(path):
+            return stored.read()
+
+    with ExitStack() as stack:
+        with reading(path):
+            listing = stack.enter_context(open_listing(path))
+        yield {key: stored._replace(read=partial(read, stored)) for key, stored in listing.items()}

@@ -1,5 +1,6 @@
 """Files that the real Keras wrote, against its own outputs. See fixtures/make_keras.py."""
 
+import random
 import zipfile
 from pathlib import Path
 
@@ -344,3 +345,59 @@ def test_a_net_in_numpy_mode_gives_keras_outputs(files):
         net.initialize()
         files.load(net, "cnn")
         np.testing.assert_allclose(net(mx.np.array(x)).asnumpy(), expected, atol=1e-4)
+
+
+def backwards():
+    return Wired(lambda net, F, x: net.fc1(net.fc2(x)), fc2=dense(), fc1=dense())
+
+
+@pytest.mark.parametrize("form", ["2/{}.weights.h5", "3/{}.weights.h5", "3/{}.keras"])
+def test_names_count_in_every_copy_of_a_repeated_block(files, form):
+    files.check(chain(backwards(), backwards(), backwards()), "stacked", form)
+    parts = {"blocks": chain(backwards(), backwards()), "head": backwards()}
+    files.check(Wired(lambda net, F, x: net.head(net.blocks(x)), **parts), "repeated", form)
+
+
+@pytest.mark.parametrize("form", [*EACH_KIND, "2/{}.weights.h5"])
+def test_a_users_block_and_gluons_layer_may_stand_for_one_class(files, form):
+    by_instance = nn.InstanceNorm(epsilon=twins.EPSILON, scale=True)
+    files.check(chain(*twins.group_norm(), conv(), by_instance), "two_group_norms", form)
+
+
+@pytest.mark.parametrize("form", ["2/{}.weights.h5", "3/{}.weights.h5"])
+def test_a_head_with_as_many_layers_is_not_taken_for_the_backbone(files, form):
+    head = chain(conv(), batch_norm(), nn.GlobalAvgPool2D(), dense(), dense(2))
+    files.check(chain(chain(conv(), batch_norm(), conv(), conv()), head), "backbone_and_head", form)
+
+
+def test_tracing_fills_no_container_of_the_nets_and_draws_nothing(files):
+    def wiring(net, F, x):
+        net.maps.append(x)
+        net.by_name["input"] = x
+        return net.body(x) * random.random() * np.random.rand()
+
+    net = Wired(wiring, body=twins.cnn(), maps=[], by_name={})
+    random.seed(0)
+    np.random.seed(0)
+    files.load(net, "cnn")  # it would warn if the trace had failed
+    assert (net.maps, net.by_name) == ([], {})
+    assert random.random() == random.Random(0).random()
+    assert np.random.rand() == np.random.RandomState(0).rand()
+
+
+def test_a_symbol_block_is_told_that_nothing_is_converted(tmp_path):
+    np.savez(tmp_path / "w.npz", np.eye(2))
+    data = mx.sym.var("data", dtype="float32")
+    net = nn.SymbolBlock(mx.sym.FullyConnected(data, num_hidden=2, no_bias=True), data)
+    with pytest.warns(UserWarning, match="A SymbolBlock has no layers"):
+        weights.load(net, tmp_path / "w.npz", layout="tensorflow")
+
+
+def test_an_error_in_the_net_is_not_blamed_on_the_file(files):
+    class Unfinished(nn.HybridSequential):
+        @property
+        def prefix(self):
+            raise NotImplementedError("no prefix")
+
+    with pytest.raises(NotImplementedError, match="no prefix"):
+        files.load(chain(dense(), Unfinished()), "deep")

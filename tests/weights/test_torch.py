@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from mxnet.gluon import nn, rnn
 
+from estimator import Estimator
+from estimator.handlers import WarmStartHandler
 from estimator.weights import load, save
 
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -445,3 +447,20 @@ def test_what_cannot_be_saved_for_pytorch(tmp_path):
 def test_a_pickle_is_refused_with_the_remedy():
     with pytest.raises(ValueError, match="never read.*safetensors.torch.save_model"):
         load(nn.Dense(1), "model.pth")
+
+
+@pytest.mark.parametrize("source", ["w.params", "w.h5", "w.safetensors", None])
+def test_gluons_own_weights_are_not_taken_for_pytorchs(tmp_path, source):
+    """By PyTorch's indices, the old head would fill the new one."""
+    if source == "w.h5":
+        pytest.importorskip("h5py")
+    old = ready(chain(nn.Dense(2, "relu", in_units=2), nn.Dropout(0.5), nn.Dense(2, in_units=2)))
+    net = chain(nn.Dense(2, "relu"), nn.Dense(2))
+    if source:
+        save(old, tmp_path / source)
+    start = WarmStartHandler(tmp_path / source if source else old, skip=True)
+    trainer = mx.gluon.Trainer(ready(net).collect_params(), "sgd")
+    est = Estimator(net, mx.gluon.loss.L2Loss(), trainer=trainer)
+    est.fit((np.ones((2, 2)), np.ones((2, 2))), epochs=1, batch_size=2, event_handlers=[start])
+    assert start.report.loaded == ["0.weight", "0.bias"]
+    assert start.report.missing == ["1.weight", "1.bias"]

@@ -12,11 +12,12 @@ import numpy as np
 from ..._checks import warn
 from ..._io.params_file import misfit
 from ..._mxnet import Block, Parameter
+from ..._mxnet.layers import is_a
 from ..._mxnet.parameters import distinct_parameters
 from .. import _matching
-from .._formats import Listing, Stored
+from .._formats import Listing, Stored, reading
 from .dataflow import Dataflow
-from .notes import Notes, notes_of
+from .notes import notes_of
 from .pairing import Pairing
 from .reordering import reorder
 from .stored import StoredLayer, is_keras_3, layers_in
@@ -36,8 +37,14 @@ class Conversion:
     ) -> None:
         self._names = {parameter: name for name, parameter in distinct_parameters(net).items()}
         self._listing, self._skip = listing, skip
-        self._notes: Notes = notes_of(path)
+        with reading(path):
+            self._notes = notes_of(path)
         self._targets, self._flow = targets_in(net), Dataflow(net)
+        if any(is_a(target.block, "SymbolBlock") for target in self._targets):
+            warn(
+                "A SymbolBlock has no layers to convert Keras's to, so its arrays are taken as "
+                "they are. Load the file into the net that it was exported from."
+            )
         self._arrays: dict[Parameter, Stored] = {}
         self._used: set[str] = set()
         self._spare: set[str] = set()
@@ -191,7 +198,8 @@ class Conversion:
             self._warnings.append(
                 f"The features of {_some([self._names[each] for each in unknown])} were left in "
                 "Keras's order, as the right one could not be told. Keras flattens and reshapes a "
-                "map with its channels last. Unless the net does too, transpose the map there."
+                "map with its channels last. Unless the net does too, transpose the map there; or "
+                "if `forward` reads x.shape to flatten the map, call x.flatten() instead."
             )
 
 

@@ -66,8 +66,10 @@ class Pairing:
     def pair(self, targets: list[Target], stored: list[StoredLayer], match: str | None) -> None:
         """`match` is "name" or "order" to use nothing else, or None to use both."""
         named: Pairs = {}
-        for inside, layers in _namesakes(targets, stored) if match != "order" else ():
-            if (inside, layers) == self._free(inside, layers):
+        for namesakes in _namesakes(targets, stored) if match != "order" else ():
+            inside, layers = self._free(*namesakes)
+            # Some copies of a repeated block may have been paired already, by their own names.
+            if (inside, layers) == namesakes or len(inside) == len(layers) > 0:
                 self.pair(inside, layers, None)
                 targets, stored = self._after(inside, layers, targets, stored)
                 named.update({each: self.pairs[each] for each in inside if each in self.pairs})
@@ -226,10 +228,17 @@ def _groups(members: Iterable[tuple[object, Layer]]) -> list[list[Layer]]:
     return sorted({tuple(each): each for each in groups.values()}.values(), key=len, reverse=True)
 
 
+def _members(keyed: Iterable[tuple[object, Layer]]) -> list[Layer]:
+    return list(dict.fromkeys(layer for _, layer in keyed))
+
+
 def _namesakes(
     targets: list[Target], stored: list[StoredLayer]
 ) -> Iterator[tuple[list[Target], list[StoredLayer]]]:
-    """The layers under each name that one block has, and one layer or model of the file."""
+    """The layers under each name that the net and the file have equally often.
+
+    A block that is repeated has the same names in each of its copies, which are taken together.
+    """
     blocks: dict[str, list[tuple[object, Target]]] = defaultdict(list)
     models: dict[str, list[tuple[object, StoredLayer]]] = defaultdict(list)
     for target in targets:
@@ -248,16 +257,22 @@ def _namesakes(
         if series(name) in only_theirs and (series(name) in only_ours or class_named(name)):
             continue
         ours, theirs = _groups(blocks[name]), _groups(models[name])
-        if len(ours) == len(theirs) == 1 and (ours[0], theirs[0]) != (targets, stored):
-            found.append((ours[0], theirs[0]))
-    yield from sorted(found, key=lambda pair: len(pair[1]), reverse=True)
+        inside, layers = _members(blocks[name]), _members(models[name])
+        if len(ours) == len(theirs) and (inside, layers) != (targets, stored):
+            found.append((-len(theirs[0]), len(theirs), inside, layers))
+    # A block comes before its parts, and a name that is unique before one that is repeated.
+    yield from (each[2:] for each in sorted(found, key=lambda each: each[:2]))
 
 
 def _has_same_layers(block: list[Target], model: list[StoredLayer]) -> bool:
     size = len(model) + sum(layer.kind == "separable" for layer in model)
     if sum(not isinstance(each, Separable) for each in block) != size:
         return False
-    return all(any(target.fits(layer) for target in block) for layer in model)
+    # The halves of a separable convolution fit no layer by themselves.
+    whole = [each for each in block if each.kind not in ("convolution", "separable")]
+    return all(any(map(target.fits, model)) for target in whole) and all(
+        any(target.fits(layer) for target in block) for layer in model
+    )
 
 
 def _of_kind(
@@ -274,9 +289,11 @@ def _of_kind(
         return layer.kind is None and any(target.has_ranks(layer) for target in ours)
 
     theirs = list(filter(belongs, stored)) if ours else []
-    has_rival = any(x.kind == "custom" and any(map(x.fits, theirs)) for x in targets)
-    if len(ours) > len(theirs) or has_rival:
+    rivals = [x for x in targets if x.kind == "custom" != kind and any(map(x.fits, theirs))]
+    if len(ours) > len(theirs) or rivals:
         ours = [x for x in ours if _needs_a_layer(x, theirs)]
+    if rivals and len(ours) + len(rivals) == len(theirs):  # a user's blocks stand for some of them
+        ours = [x for x in targets if x in ours or x in rivals]
     return ours, theirs
 
 
