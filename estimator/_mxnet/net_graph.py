@@ -43,11 +43,10 @@ def trace(block: Block) -> tuple[GraphJson, dict[str, Parameter]] | None:
 
 def _copy_containers(block: Block) -> None:
     """A `forward` may collect its activations in a list or a dict, which must not get symbols."""
-    attributes = vars(block)
-    for name, value in attributes.items():
+    for name, value in vars(block).items():
         # A subclass, such as a dict of settings, may not let itself be copied.
         if type(value) in (list, dict, set, deque, OrderedDict, defaultdict):
-            attributes[name] = value.copy()
+            object.__setattr__(block, name, value.copy())
 
 
 def _variable(name: str) -> Symbol:
