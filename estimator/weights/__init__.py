@@ -197,10 +197,10 @@ def _matched(net: Block, path: Path, listing: Listing, match: str | None, layout
 
 
 def _may_be_from_torch(path: Path, listing: Listing) -> bool:
-    """PyTorch's arrays come in two formats, and `save` marks its own `.safetensors` by an order."""
+    """`save` marks its own `.safetensors` by an order. An `.npz` shows only by its names."""
     if path.suffix.lower() == ".safetensors":
         return any(each.is_torch or each.is_sorted for each in listing.values())
-    return path.suffix.lower() == ".npz"
+    return path.suffix.lower() == ".npz" and any(map(_matching.is_only_in_torch, listing))
 
 
 def _convert_and_read(

@@ -96,6 +96,12 @@ def without_numbers(name: str) -> str:
     return re.sub("[0-9]+", "", name)
 
 
+def is_only_in_torch(name: str) -> bool:
+    """Whether no layer of Gluon's, and some layer of PyTorch's, has an array of this name."""
+    pattern = rf"{COUNTER}|(weight|bias)_(ih|hh|hr)(_l[0-9]+(_reverse)?)?"
+    return re.fullmatch(pattern, name.rpartition(".")[2]) is not None
+
+
 def is_positional(names: Iterable[str]) -> bool:
     return all(re.fullmatch(r"(arr_)?[0-9]+", name) for name in names)
 

@@ -308,10 +308,10 @@ def test_a_layer_that_the_net_lacks_shifts_nothing_unnoticed(tmp_path):
 
 
 def test_arrays_that_the_layers_divide_otherwise_go_by_position_with_a_warning(tmp_path):
-    arrays = {"a.in_weight": np.ones((2, 2)), "a.in_bias": [2, 2], "b.weight": [3]}
+    arrays = {"a.matrix": np.ones((2, 2)), "a.offset": [2, 2], "b.weight": [3]}
     net = chain(nn.Dense(2), nn.PReLU())
     with pytest.warns(UserWarning, match="by their positions alone"):
-        load(net, written(tmp_path, arrays, ".npz"), match="order")
+        load(net, written(tmp_path, arrays), match="order")
     assert net[1].alpha.data().asscalar() == 3
 
 
@@ -449,7 +449,7 @@ def test_a_pickle_is_refused_with_the_remedy():
         load(nn.Dense(1), "model.pth")
 
 
-@pytest.mark.parametrize("source", ["w.params", "w.h5", "w.safetensors", None])
+@pytest.mark.parametrize("source", ["w.params", "w.npz", "w.h5", "w.safetensors", None])
 def test_gluons_own_weights_are_not_taken_for_pytorchs(tmp_path, source):
     """By PyTorch's indices, the old head would fill the new one."""
     if source == "w.h5":

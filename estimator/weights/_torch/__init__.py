@@ -10,14 +10,13 @@ from ..._mxnet import Block, Parameter
 from ..._mxnet.layers import attribute_parameters
 from ..._mxnet.parameters import distinct_parameters, structural_names
 from .._formats import Listing, Stored
-from .._matching import COUNTER, Matched, is_positional, weights_among
+from .._matching import Matched, is_only_in_torch, is_positional, weights_among
 from .conversion import converted, optional, reshaped
 from .layers import BATCH_NORMS, Layer, Pairs, layers_of
 from .order import by_order
 
 # What DataParallel and torch.compile add to the names of the module that they wrap.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
-_ONLY_IN_TORCH = re.compile(rf"{COUNTER}|(weight|bias)_(ih|hh|hr)(_l[0-9]+(_reverse)?)?")
 _OTHER_NAMES = {"gamma": ("weight", "scale"), "beta": ("bias",)}
 
 
@@ -49,7 +48,7 @@ def matched(net: Block, listing: Listing, match: str | None, is_told: bool) -> M
 def _shows_torch(key: str, stored: Stored, is_own: bool) -> bool:
     last = key.rpartition(".")[2]
     is_scale = last == "weight" and len(stored.shape) == 1
-    is_typical = is_scale or bool(_ONLY_IN_TORCH.fullmatch(last) or _WRAPPERS.match(key))
+    is_typical = is_scale or is_only_in_torch(key) or bool(_WRAPPERS.match(key))
     return stored.is_torch or (is_typical and not is_own)
 
 
