@@ -125,10 +125,9 @@ def load(
             so on. A Keras file's layers go by name where the net has their names, or else by order.
         skip: Whether to load what fits and only report the rest. Otherwise the file must fit the
             net in full.
-        layout: "mxnet"; "torch", for a PyTorch `state_dict`, which the default also recognises by
-            its names in a `.safetensors` or `.npz` file; or "tensorflow", to convert the layers of
-            TensorFlow and Keras. That warns of any layer whose place or whose order of features is
-            in doubt.
+        layout: "mxnet"; "torch", for a PyTorch `state_dict`, which the default also recognises in
+            most `.safetensors` files; or "tensorflow", to convert the layers of TensorFlow and
+            Keras. That warns of any layer whose place or whose order of features is in doubt.
 
     Returns:
         A `Report` of what was loaded and what was not.
