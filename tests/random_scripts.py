@@ -30,7 +30,7 @@ from support import (
 )
 
 _FIRST = int(os.environ.get("RANDOM_RUNS_FROM", 0))
-_FOUND_FAULTS = {524, 839, 874, 1698, 1789, 1944, 1991}
+_FOUND_FAULTS = {80, 524, 839, 874, 1698, 1789, 1944, 1991}
 _REACH_EVERY_PATH = {0, 1, 7, 12, 13, 25, 32, 87, 92, 97, 109}
 _COUNT = int(os.environ.get("RANDOM_RUNS", 60))
 SEEDS = sorted({*range(_FIRST, _FIRST + _COUNT), *_FOUND_FAULTS, *_REACH_EVERY_PATH})

@@ -9,6 +9,8 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from .._io import codec, params_file
 from .._io.npz import Archive
 from .._mxnet import (
@@ -151,8 +153,10 @@ class SavedModel:
 
     def apply_beside_net(self) -> None:
         """Load each parameter of `beside_net` that the checkpoint has in the same shape."""
-        parameters = beside_net(self._model)
+        parameters, in_net = beside_net(self._model), computing_values(self._model)
         for name, values in weights_beside_file(self.checkpoint, parameters).items():
+            if name in in_net:  # the file has the net's other weights as their mean over devices
+                values = [np.mean(values, axis=0, dtype=np.float64).astype(values[0].dtype)]
             if not params_file.misfit(parameters[name], values[0].shape, values[0].dtype):
                 weights = {parameters[name]: list(map(params_file.as_mxnet, values))}
                 put_weights(trainers_of(self._model), weights, masters=self._indices is None)
