@@ -81,13 +81,7 @@ def _is_computed(array: Array) -> bool:
 
 
 def _without_none(outputs: Any) -> list[Any]:
-    try:
-        return [each for each in flatten(outputs)[0] if each is not None]
-    except AssertionError as error:
-        raise ValueError(
-            "A graph's outputs are arrays, but the net returns something else, such as a dict or a "
-            "number. Let it return an array, or a tuple of them."
-        ) from error
+    return [each for each in flatten(outputs)[0] if each is not None]
 
 
 def weights_of(net: Block, names: Iterable[str]) -> dict[str, Array]:

@@ -202,7 +202,6 @@ class NotesItsBatch(gluon.HybridBlock):
         (NotesItsBatch, "graph gives other values"),
         (lambda: chain(lambda F, x: x[:, -1]), "could be hybridized"),
         (lambda: chain(lambda F, x: F.tanh(x)[-1]), "could be hybridized"),
-        (lambda: chain(lambda F, x: {"scores": x}), "returns something else"),
         (lambda: chain(lambda F, x: x[0:2]), "could be hybridized"),
         (lambda: chain(lambda F, x: x / x.shape[1]), "could be hybridized"),
         (lambda: chain(lambda F, x: mx.nd.relu(x)), "could be hybridized"),
