@@ -174,7 +174,7 @@ def test_logits_are_noticed_once_or_read_as_logits(route, make, threshold):
     with pytest.warns(UserWarning, match="outside 0 to 1.*from_logits=True") as caught:
         route.value(misled, labels, logits)
         route.value(misled, labels, logits)
-    assert sum("counts as" in str(each.message) for each in caught) == 1
+    assert sum(each.category is UserWarning for each in caught) == 1
 
 
 def test_auc_warns_when_its_bins_cannot_tell_the_scores_apart(route):
