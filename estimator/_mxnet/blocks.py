@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict, Union
 
@@ -36,6 +36,8 @@ class GraphJson(TypedDict):
     heads: list[list[int]]
 
 
+VARIABLE = "null"  # the operator of a node that is an input or a weight
+_FORMAT = {"mxnet_version": ["int", 10901]}
 _RANDOM_OPERATORS = ("dropout", "random", "sample", "shuffle", "rrelu", "_npi_")
 
 
@@ -156,6 +158,19 @@ def is_mxnets_loss(loss: object) -> bool:
 def graph_as_dict(symbol: Symbol) -> GraphJson:
     """A symbol's JSON, parsed. It includes AMP's casts, which `tojson` leaves out by default."""
     return json.loads(symbol.tojson(remove_amp_cast=False))
+
+
+def symbol_from_nodes(
+    nodes: Sequence[Mapping[str, Any]], heads: Iterable[Sequence[int]], version: object = _FORMAT
+) -> Symbol:
+    """The reverse of `graph_as_dict`. Without a version, MXNet would upgrade the graph as old."""
+    described = {
+        "nodes": nodes,
+        "arg_nodes": [number for number, node in enumerate(nodes) if node["op"] == VARIABLE],
+        "heads": [[head[0], head[1], 0] for head in heads],
+        "attrs": version,
+    }
+    return mx.sym.load_json(json.dumps(described))
 
 
 def flatten(nested: object) -> tuple[list[Any], Nesting]:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .._mxnet import Block, Symbol, mx
-from .._mxnet.blocks import NodeJson, graph_as_dict, imported_block
+from .._mxnet.blocks import VARIABLE, NodeJson, graph_as_dict, imported_block, symbol_from_nodes
 from ._heads import HEADS, LOGISTIC, MADE, SOFTMAX, Head, ModuleLoss, gluon_loss, sample_losses
 
-_VARIABLE = "null"
 _IN_ORDER = ("Reshape", "Flatten", "Cast", "BlockGrad", "_copy", "expand_dims", "squeeze")
 _SAME_SHAPE = (
     *("Activation", "BatchNorm", "Cast", "Dropout", "L2Normalization", "LeakyReLU", "_copy"),
@@ -61,7 +59,7 @@ class ModuleGraph:
         """The variables that are named as labels, and those from which alone a head gets one."""
         sources = [self._variables(self._inputs(number)[1:]) for number in self.heads]
         alone = {names[0] for names in sources if len(names) == 1}
-        names = [node["name"] for node in self._nodes if node["op"] == _VARIABLE]
+        names = [node["name"] for node in self._nodes if node["op"] == VARIABLE]
         return [name for name in names if name in alone or name.endswith("label")]
 
     def cut(
@@ -75,9 +73,9 @@ class ModuleGraph:
         varying: set[int] = set()
         for number, node in enumerate(self._nodes):
             sources = {entry.node for entry in self._inputs(number)}
-            if (node["op"] == _VARIABLE and node["name"] in labels) or sources & in_loss:
+            if (node["op"] == VARIABLE and node["name"] in labels) or sources & in_loss:
                 in_loss.add(number)
-            elif node["op"] == _VARIABLE or sources & varying:
+            elif node["op"] == VARIABLE or sources & varying:
                 varying.add(number)
         in_net = varying - in_loss  # a constant is in neither, and is copied to where it is read
         read = {number: self._border(number, in_net) for number in self.heads}
@@ -97,10 +95,10 @@ class ModuleGraph:
                 "loss head that load knows. List the labels in data_names, and give it a loss."
             )
         # A graph cannot return one of its inputs, such as the data that an autoencoder rebuilds.
-        returned = [self._add("_copy", x) if self._op(x) == _VARIABLE else x for x in outputs]
+        returned = [self._add("_copy", x) if self._op(x) == VARIABLE else x for x in outputs]
         loss = self._loss(outputs, labels, dtype, sparse_label) if self.heads else None
         nodes = [node.copy() for node in self._nodes]
-        for node in (each for each in nodes if each["op"] == _VARIABLE):
+        for node in (each for each in nodes if each["op"] == VARIABLE):
             node["name"] = inputs.get(node["name"], node["name"])
         return list(self._symbol(nodes, returned)), loss
 
@@ -142,14 +140,14 @@ class ModuleGraph:
         names = [*(f"net_output{i}" for i in range(len(outputs))), *(labels or ["samples"])]
         given: dict[_Entry, int] = {entry: place for place, entry in enumerate(outputs)}
         for number, node in enumerate(self._nodes):
-            if node["op"] == _VARIABLE and node["name"] in labels:
+            if node["op"] == VARIABLE and node["name"] in labels:
                 given[_Entry(number)] = len(outputs) + labels.index(node["name"])
 
         def moved(entry: _Entry) -> _Entry:
             shifted = _Entry(entry.node + len(names), entry.output)
             return _Entry(given[entry]) if entry in given else shifted
 
-        nodes: list[NodeJson] = [{"op": _VARIABLE, "name": name, "inputs": []} for name in names]
+        nodes: list[NodeJson] = [{"op": VARIABLE, "name": name, "inputs": []} for name in names]
         for number, node in enumerate(self._nodes):
             nodes.append({**node, "inputs": [[*moved(x), 0] for x in self._inputs(number)]})
         wanted = [moved(entry) for number in heads for entry in self._inputs(number)]
@@ -170,7 +168,7 @@ class ModuleGraph:
     def _check_no_states(self, trained: list[_Entry]) -> None:
         """An auxiliary state is written in place, so the net could not pass it to the loss."""
         for entry in trained:
-            if self._op(entry) == _VARIABLE and self._nodes[entry.node]["name"] in self._states:
+            if self._op(entry) == VARIABLE and self._nodes[entry.node]["name"] in self._states:
                 raise ValueError(
                     f"The layer of {self._nodes[entry.node]['name']} keeps statistics of something "
                     "that depends on a label. List that label in data_names instead."
@@ -185,7 +183,7 @@ class ModuleGraph:
                 "script passed to backward. Save the symbol without that option."
             )
         for source in (self._before(entry, _IN_ORDER) for entry in label):
-            if self._op(source) == _VARIABLE:
+            if self._op(source) == VARIABLE:
                 name = self._nodes[source.node]["name"]
                 head = head._replace(label=name, is_direct=[source] == label)
         last = self._nodes[self._before(value, _SAME_SHAPE).node]
@@ -234,14 +232,11 @@ class ModuleGraph:
 
     def _variables(self, entries: Iterable[_Entry]) -> list[str]:
         nodes = (self._nodes[entry.node] for entry in self._reached(entries, set()))
-        return [node["name"] for node in nodes if node["op"] == _VARIABLE]
+        return [node["name"] for node in nodes if node["op"] == VARIABLE]
 
     def _border(self, head: int, in_net: set[int]) -> list[_Entry]:
         """The net's entries that a head reads, itself or through operators that need a label."""
         return [x for x in self._reached(self._inputs(head), in_net) if x.node in in_net]
 
     def _symbol(self, nodes: list[NodeJson], outputs: Sequence[_Entry]) -> Symbol:
-        variables = [number for number, node in enumerate(nodes) if node["op"] == _VARIABLE]
-        described = {"nodes": nodes, "arg_nodes": variables, "heads": [[*x, 0] for x in outputs]}
-        version = dict(self._described).get("attrs")  # without it, MXNet upgrades the graph again
-        return mx.sym.load_json(json.dumps({**described, "attrs": version}))
+        return symbol_from_nodes(nodes, outputs, dict(self._described).get("attrs"))

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from ..._mxnet.blocks import VARIABLE, NodeJson
 from ..._mxnet.operator_settings import settings_of
 from .agreement import Values, all_agree, session_of
-from .graph import VARIABLE, Arrays, Entry, Graph, NodeJson, describe, entries_in
+from .graph import Arrays, Entry, Graph, describe, entries_in
 from .translation import Translation
 
 # Words in the names of the operators that choose. The least rounding can change their choice.

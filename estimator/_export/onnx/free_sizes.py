@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
 
-from ..._mxnet import mx
+from ..._mxnet import Shape, mx
+from ..._mxnet.blocks import VARIABLE, NodeJson
 from .example import RESIZINGS, Example
-from .graph import VARIABLE, Arrays, Entry, Graph, NodeJson, Shape, describe
+from .graph import Arrays, Entry, Graph, describe
 
 
 def inputs_of_another_size(

@@ -7,18 +7,16 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..._mxnet import Symbol, mx
+from ..._mxnet import Shape, Symbol, mx
 from ..._mxnet.arrays import from_numpy
+from ..._mxnet.blocks import VARIABLE, NodeJson, symbol_from_nodes
 
-VARIABLE = "null"
 Arrays = Mapping[str, np.ndarray]
 Entry = tuple[int, int]  # a node's number, and the number of one of its outputs
-NodeJson = dict[str, Any]
-Shape = tuple[int, ...]
 
 _HEADS_WITH_LABELS = (
     "SoftmaxOutput",
@@ -49,7 +47,7 @@ class Graph:
         self.traced = symbol
         described = json.loads(symbol.tojson())  # without AMP's casts, as `export` writes it
         nodes = [_without_label(node) for node in described["nodes"]]
-        self._symbol = _symbol_of(nodes, described["heads"])
+        self._symbol = symbol_from_nodes(nodes, described["heads"])
         self._internals = self._symbol.get_internals()
         described = json.loads(self._symbol.tojson())
         self.nodes: list[NodeJson] = described["nodes"]
@@ -69,9 +67,8 @@ class Graph:
 
     def specs(self, inputs: Arrays) -> dict[Entry, ArraySpec]:
         """The shape and type of every entry. It raises `MXNetError` if the inputs do not fit."""
-        known = {
-            name: x for name, x in {**self.weights, **inputs}.items() if name in self.variables
-        }
+        arrays = {**self.weights, **inputs}
+        known = {name: arrays[name] for name in self.variables if name in arrays}
         shapes = self._internals.infer_shape_partial(**{k: x.shape for k, x in known.items()})[1]
         types = self._internals.infer_type_partial(**{k: x.dtype for k, x in known.items()})[1]
         specs = {
@@ -110,7 +107,7 @@ class Graph:
             for node in nodes
         ]
         try:
-            return _run(_symbol_of(nodes, wanted), arrays)
+            return _run(symbol_from_nodes(nodes, wanted), arrays)
         except mx.MXNetError:
             if not any(array.dtype == np.float16 for array in arrays.values()):
                 raise
@@ -145,11 +142,13 @@ def _run_in_float32(
     nodes: list[NodeJson], wanted: Sequence[Entry], arrays: Arrays
 ) -> list[np.ndarray]:
     """Stand in for a run in float16, for which the CPU lacks many operators."""
-    symbol = _symbol_of(nodes, wanted)
+    symbol = symbol_from_nodes(nodes, wanted)
     types = symbol.infer_type(**{name: arrays[name].dtype for name in symbol.list_inputs()})[1]
     nodes = [{**node, "attrs": _widened(node.get("attrs", {}))} for node in nodes]
     arrays = {k: x.astype(np.float32) if x.dtype == np.float16 else x for k, x in arrays.items()}
-    return [x.astype(dtype) for x, dtype in zip(_run(_symbol_of(nodes, wanted), arrays), types)]
+    return [
+        x.astype(dtype) for x, dtype in zip(_run(symbol_from_nodes(nodes, wanted), arrays), types)
+    ]
 
 
 def _widened(settings: Mapping[str, str]) -> dict[str, str]:
@@ -158,16 +157,6 @@ def _widened(settings: Mapping[str, str]) -> dict[str, str]:
         for name, text in settings.items()
         if name != "__dtype__"
     }
-
-
-def _symbol_of(nodes: list[NodeJson], heads: Sequence[Sequence[int]]) -> Symbol:
-    described = {
-        "nodes": nodes,
-        "arg_nodes": [number for number, node in enumerate(nodes) if node["op"] == VARIABLE],
-        "heads": [[node, output, 0] for node, output in entries_in(heads)],
-        "attrs": {"mxnet_version": ["int", 10901]},  # or MXNet would upgrade it as a very old one
-    }
-    return mx.sym.load_json(json.dumps(described))
 
 
 def _run(symbol: Symbol, arrays: Arrays) -> list[np.ndarray]:

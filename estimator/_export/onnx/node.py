@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import onnx.numpy_helper
 
+from ..._mxnet.blocks import NodeJson
 from ..._mxnet.operator_settings import settings_of
-from .graph import ArraySpec, NodeJson
+from .graph import ArraySpec
 
 END = 2**63 - 1  # as the end of a slice, it stands for the end of the axis
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import onnx.numpy_helper
 
+from ..._mxnet.blocks import VARIABLE, NodeJson
 from .converters import CONVERTERS
 from .example import Example
-from .graph import VARIABLE, Arrays, ArraySpec, Entry, Graph, NodeJson, describe, entries_in
+from .graph import Arrays, ArraySpec, Entry, Graph, describe, entries_in
 from .node import Node, Tensor
 from .registry import OPSET, Registry
 

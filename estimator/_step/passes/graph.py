@@ -7,17 +7,13 @@ the eager pass's bits, the graph has barriers between its parts.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..._mxnet import Symbol, mx
-from ..._mxnet.blocks import graph_as_dict
+from ..._mxnet import Symbol
+from ..._mxnet.blocks import VARIABLE, graph_as_dict, symbol_from_nodes
 from .operators import FUSABLE
-
-_VARIABLE = "null"
-_FORMAT = {"mxnet_version": ["int", 10901]}
 
 
 @dataclass(eq=False, repr=False)
@@ -63,7 +59,7 @@ class Graph:
         self.nodes: list[Node] = []
 
     def variable(self, name: str) -> Entry:
-        self.nodes.append(Node(_VARIABLE, name, {}, []))
+        self.nodes.append(Node(VARIABLE, name, {}, []))
         return Entry(self.nodes[-1])
 
     def add(self, operator: str, *inputs: Entry, **options: str) -> Entry:
@@ -71,7 +67,7 @@ class Graph:
         return Entry(self.nodes[-1])
 
     def operators(self) -> list[Node]:
-        return [node for node in self.nodes if node.operator != _VARIABLE]
+        return [node for node in self.nodes if node.operator != VARIABLE]
 
     def splice(self, symbol: Symbol, variables: Mapping[str, Entry], is_fused: bool) -> list[Entry]:
         """Add a symbol's operators, with these entries for its variables. Returns its outputs."""
@@ -84,7 +80,7 @@ class Graph:
             ]
 
         for node in described["nodes"]:
-            if node["op"] == _VARIABLE:
+            if node["op"] == VARIABLE:
                 first_outputs.append(variables[node["name"]])
                 continue
             options = {k: v for k, v in node.get("attrs", {}).items() if not k.startswith("__")}
@@ -97,7 +93,7 @@ class Graph:
         """Add barriers, so that an executor fuses within each fused part and nowhere else."""
         # MXNet gives up fusing if that would change the order in which it meets the variables.
         # Chaining them fixes the order.
-        variables = [node for node in self.nodes if node.operator == _VARIABLE]
+        variables = [node for node in self.nodes if node.operator == VARIABLE]
         for earlier, later in zip(variables, variables[1:]):
             later.follows = [earlier]
         readers: dict[Entry, list[tuple[Node, int]]] = {}
@@ -150,6 +146,4 @@ class Graph:
             }
             for node in self.nodes
         ]
-        variables = [numbers[node] for node in self.nodes if node.operator == _VARIABLE]
-        described = {"nodes": nodes, "arg_nodes": variables, "heads": references(heads)}
-        return mx.sym.load_json(json.dumps({**described, "attrs": _FORMAT}))
+        return symbol_from_nodes(nodes, references(heads))
