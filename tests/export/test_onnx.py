@@ -179,7 +179,7 @@ def test_a_net_on_gpus_is_exported_with_free_axes(dtype, tmp_path):
 @pytest.mark.operators
 def test_amps_rounding_is_not_taken_for_a_difference_between_a_net_and_its_graph(amp, tmp_path):
     net = chain(nn.Dense(64, "relu"), nn.Dense(9), lambda F, x: F.softmax(x * 30))
-    x = floats(16, 32)
+    x = np.random.RandomState(0).randn(16, 32).astype("float32")
     path = build(net=net, contexts=gpus(1)).export_onnx(tmp_path / "model.onnx", example=x)
     under_amp = net(mx.nd.array(x, mx.gpu(0))).asnumpy()
     assert 1e-3 < np.abs(run(path, x)[0] - under_amp).max() < 0.1

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..._mxnet import Array, Block, Context, mx
+from ..._mxnet.blocks import graph_as_dict
 from ..._mxnet.parameters import is_sparse
 from .agreement import Values, all_agree
 from .diagnosis import chooses
@@ -28,8 +29,8 @@ def check_trace(
         return
     expected = [output.asnumpy() for output in outputs]
     shapes, wanted = ([array.shape for array in each] for each in (actual, expected))
-    # A GPU fuses a graph's operators, and their other rounding can change a close call.
-    may_differ = any(map(chooses, graph.nodes)) and context.device_type == "gpu"
+    # A GPU fuses a graph's operators, which then round otherwise than they do one by one.
+    may_differ = context.device_type == "gpu" and _shows_rounding(graph, inputs)
     if shapes == wanted and (may_differ or all_agree(actual, expected)):
         return
     what = "other values" if shapes == wanted else f"the shapes {shapes} in place of {wanted}"
@@ -37,6 +38,14 @@ def check_trace(
         f"The net's graph gives {what}, so nothing was written. The net would change in the same "
         "way if it were hybridized. Let its code treat symbols as it treats arrays. In particular, "
         "use slice_axis for x[0], which on a symbol is the whole of x, and do not read x.shape."
+    )
+
+
+def _shows_rounding(graph: Graph, inputs: Arrays) -> bool:
+    """Whether the graph can have close calls, or computes in float16, as it does under AMP."""
+    nodes = graph_as_dict(graph.traced)["nodes"]
+    return any(chooses(node) or node["op"].startswith("amp_") for node in nodes) or any(
+        spec.dtype == "float16" for spec in graph.specs(inputs).values()
     )
 
 
